@@ -1,0 +1,11 @@
+from .core.errors import AuthenticationError as AuthenticationError
+from .core.errors import BadRequestError as BadRequestError
+from .core.errors import BatchError as BatchError
+from .core.errors import BudgetError as BudgetError
+from .core.errors import NetworkError as NetworkError
+from .core.errors import NotFoundError as NotFoundError
+from .core.errors import OutOfCreditError as OutOfCreditError
+from .core.errors import ProviderError as ProviderError
+from .core.errors import RateLimitError as RateLimitError
+from .core.errors import ServerError as ServerError
+from .core.replies import Usage as Usage

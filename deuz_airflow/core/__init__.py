@@ -1,0 +1,1 @@
+"""One batch: requests, providers, prices and budgets. Knows neither Arrow nor Airflow."""

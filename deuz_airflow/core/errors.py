@@ -1,0 +1,93 @@
+"""Every error that this package raises on purpose. Each message names the cause and what to do next."""
+
+from typing import Any, Literal
+
+ErrorKind = Literal[
+    "invalid-request",
+    "unsupported",
+    "not-ended",
+    "timeout",
+    "store",
+    "outcome-unknown",
+    "provider",
+    "network",
+    "budget-exceeded",
+    "reservation-conflict",
+    "stopped",
+]
+
+
+class BatchError(Exception):
+    """The base class. `retryable` says whether the same call, unchanged, may work later."""
+
+    intent: Any = None
+    """The `BatchIntent` of a submit whose outcome is unknown, for `BatchClient.find`."""
+    job: Any = None
+    """The `BatchJob` of a batch that was accepted before the failure."""
+
+    def __init__(self, message: str, kind: ErrorKind = "invalid-request", *, retryable: bool | None = None) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.retryable = kind in ("not-ended", "timeout", "store", "network") if retryable is None else retryable
+
+
+class BudgetError(BatchError):
+    """A budget refused the work, or its holds do not match the job's."""
+
+    def __init__(self, message: str, kind: ErrorKind = "budget-exceeded") -> None:
+        super().__init__(message, kind)
+
+
+class NetworkError(BatchError):
+    """A call or a download broke off. `sent` is false when the request provably never left."""
+
+    def __init__(self, message: str, *, sent: bool = True) -> None:
+        super().__init__(message, "network")
+        self.sent = sent
+
+
+class ProviderError(BatchError):
+    """The provider answered with an error. `provider_message` is its own wording."""
+
+    passing = False
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        status_code: int | None = None,
+        provider_message: str = "",
+        retry_after: float | None = None,
+    ) -> None:
+        super().__init__(message, "provider", retryable=self.passing)
+        self.status_code = status_code
+        self.provider_message = provider_message
+        self.retry_after = retry_after
+
+
+class BadRequestError(ProviderError):
+    """The provider refused the request as it stands."""
+
+
+class AuthenticationError(ProviderError):
+    """The key is missing, wrong, or not allowed to do this."""
+
+
+class NotFoundError(ProviderError):
+    """The provider knows no such batch, file or model under this key."""
+
+
+class OutOfCreditError(ProviderError):
+    """The account has run out of credit or reached its spend limit."""
+
+
+class RateLimitError(ProviderError):
+    """Too many calls, or a full queue."""
+
+    passing = True
+
+
+class ServerError(ProviderError):
+    """The provider failed on its side."""
+
+    passing = True

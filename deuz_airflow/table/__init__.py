@@ -1,0 +1,1 @@
+"""One table: sources, prompts, the plan, the journal and Parquet. Knows no Airflow."""

@@ -1,0 +1,84 @@
+"""What a run needs from its surroundings. This is the plain Python form; Airflow supplies its own."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from os import PathLike
+from typing import TYPE_CHECKING, Any
+
+from fsspec import AbstractFileSystem
+from upath import UPath
+
+from deuz_airflow.core.clock import WALL_CLOCK, Clock
+from deuz_airflow.core.errors import BatchError
+
+if TYPE_CHECKING:
+    from deuz_airflow.core.gateway import Gateway
+
+PathArgument = str | PathLike[str] | UPath
+
+
+@dataclass(frozen=True)
+class Location:
+    """A path on a file system. `url` is the form to show, and to give to `Environment.locate` again."""
+
+    fs: AbstractFileSystem
+    path: str
+    url: str
+
+    @property
+    def is_local(self) -> bool:
+        return "file" in self.fs.protocol
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    def sibling(self, name: str) -> "Location":
+        return Location(self.fs, self.path.removesuffix(self.name) + name, self.url.removesuffix(self.name) + name)
+
+    def __truediv__(self, name: str) -> "Location":
+        return Location(self.fs, f"{self.path}/{name}", f"{self.url}/{name}")
+
+
+@dataclass
+class Environment:
+    api_key: str | None = field(default=None, repr=False)
+    base_url: str | None = None
+    headers: Mapping[str, str] | None = field(default=None, repr=False)
+    transport: Any = None
+    clock: Clock = WALL_CLOCK
+    context: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """Names that prompts may use beside `row` and `vars`."""
+    search_path: Sequence[str] = (".",)
+    """Where a relative `prompt_file` is looked for."""
+
+    def connect(self, model: str, prices: Any = None) -> "Gateway":
+        from deuz_airflow.core.gateway import Gateway
+
+        return Gateway(
+            model,
+            api_key=self.api_key,
+            base_url=self.base_url,
+            headers=self.headers,
+            transport=self.transport,
+            prices=prices,
+            clock=self.clock,
+        )
+
+    def locate(self, path: PathArgument) -> Location:
+        try:
+            found = path if isinstance(path, UPath) else UPath(path)
+            if found.protocol in ("", "file", "local"):
+                local = UPath(found.path).expanduser().resolve()
+                return Location(local.fs, local.path, local.path)
+            return Location(found.fs, found.path.rstrip("/"), str(found).rstrip("/"))
+        except (ImportError, ValueError) as error:
+            raise BatchError(
+                f"Cannot open {path}: {error}. Check the scheme, or install its fsspec package."
+            ) from error
+
+    def database_url(self, conn_id: str) -> str:
+        """The SQLAlchemy URL behind the name that a `SharedBudget` or a `SqlSource` gives."""
+        if "://" not in conn_id:
+            raise BatchError(f"{conn_id!r} is not a database URL. Outside Airflow, give one such as sqlite:///file.db.")
+        return conn_id
