@@ -9,3 +9,9 @@ from .core.errors import ProviderError as ProviderError
 from .core.errors import RateLimitError as RateLimitError
 from .core.errors import ServerError as ServerError
 from .core.replies import Usage as Usage
+from .core.requests import BatchRequest as BatchRequest
+from .core.requests import Estimate as Estimate
+from .core.requests import ImagePart as ImagePart
+from .core.requests import Message as Message
+from .core.requests import PdfPart as PdfPart
+from .core.requests import TextPart as TextPart
