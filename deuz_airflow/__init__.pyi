@@ -1,3 +1,4 @@
+from .core.budget import Budget as Budget
 from .core.errors import AuthenticationError as AuthenticationError
 from .core.errors import BadRequestError as BadRequestError
 from .core.errors import BatchError as BatchError
@@ -8,6 +9,15 @@ from .core.errors import OutOfCreditError as OutOfCreditError
 from .core.errors import ProviderError as ProviderError
 from .core.errors import RateLimitError as RateLimitError
 from .core.errors import ServerError as ServerError
+from .core.jobs import BatchIntent as BatchIntent
+from .core.jobs import BatchJob as BatchJob
+from .core.jobs import BatchResult as BatchResult
+from .core.ledger import Balance as Balance
+from .core.limits import Limit as Limit
+from .core.limits import SharedBudget as SharedBudget
+from .core.prices import Price as Price
+from .core.prices import TierPrice as TierPrice
+from .core.prices import price_usage as price_usage
 from .core.replies import Usage as Usage
 from .core.requests import BatchRequest as BatchRequest
 from .core.requests import Estimate as Estimate
@@ -15,3 +25,10 @@ from .core.requests import ImagePart as ImagePart
 from .core.requests import Message as Message
 from .core.requests import PdfPart as PdfPart
 from .core.requests import TextPart as TextPart
+from .core.stores.base import BudgetStore as BudgetStore
+from .core.stores.base import JobStore as JobStore
+from .core.stores.base import OpenReservation as OpenReservation
+from .core.stores.memory import MemoryBudgetStore as MemoryBudgetStore
+from .core.stores.memory import MemoryJobStore as MemoryJobStore
+from .core.stores.sql import SqlBudgetStore as SqlBudgetStore
+from .core.stores.sql import SqlJobStore as SqlJobStore
