@@ -32,3 +32,4 @@ from .core.stores.memory import MemoryBudgetStore as MemoryBudgetStore
 from .core.stores.memory import MemoryJobStore as MemoryJobStore
 from .core.stores.sql import SqlBudgetStore as SqlBudgetStore
 from .core.stores.sql import SqlJobStore as SqlJobStore
+from .table.sql import SqlSource as SqlSource

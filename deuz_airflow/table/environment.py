@@ -1,6 +1,7 @@
 """What a run needs from its surroundings. This is the plain Python form; Airflow supplies its own."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from os import PathLike
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,8 @@ from upath import UPath
 
 from deuz_airflow.core.clock import WALL_CLOCK, Clock
 from deuz_airflow.core.errors import BatchError
+from deuz_airflow.table.sources.dbapi import execute
+from deuz_airflow.table.sql import SqlSource
 
 if TYPE_CHECKING:
     from deuz_airflow.core.gateway import Gateway
@@ -82,3 +85,20 @@ class Environment:
         if "://" not in conn_id:
             raise BatchError(f"{conn_id!r} is not a database URL. Outside Airflow, give one such as sqlite:///file.db.")
         return conn_id
+
+    @contextmanager
+    def database_connection(self, conn_id: str) -> Iterator[Any]:
+        """An open DB-API connection for a `SqlSource`. Nothing is committed on it."""
+        from sqlalchemy import NullPool, create_engine
+
+        with closing(create_engine(self.database_url(conn_id), poolclass=NullPool).raw_connection()) as connection:
+            yield connection.dbapi_connection
+
+    @contextmanager
+    def query(self, source: SqlSource) -> Iterator[Any]:
+        """A DB-API cursor that streams the source's rows."""
+        with (
+            self.database_connection(source.conn_id) as connection,
+            closing(execute(connection, source.sql, source.parameters)) as cursor,
+        ):
+            yield cursor

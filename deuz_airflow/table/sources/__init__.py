@@ -1,0 +1,1 @@
+"""Turns whatever a user gives as `source` into Arrow batches of one schema. Start at `reader.open_source`."""

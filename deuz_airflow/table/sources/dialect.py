@@ -1,0 +1,116 @@
+"""Works out from its first lines how a CSV file is laid out."""
+
+import csv
+import io
+import re
+from collections import Counter
+from dataclasses import dataclass
+from itertools import islice
+
+from deuz_airflow.core.errors import BatchError
+from deuz_airflow.table.sources.header import SAMPLE_ROWS, filled, find_header
+
+DELIMITERS = ",;\t|"
+# A single column is read with a delimiter that text does not hold, so its commas stay in the cell.
+NO_DELIMITER = "\x1f"
+# Under the `csv` module's limit for one cell, which can only be raised for the whole process.
+SAMPLE_CHARS = 100_000
+SCORED_CHARS = 8_000
+
+
+@dataclass(frozen=True)
+class Layout:
+    delimiter: str
+    rows: list[list[str]]
+    """The first rows of the file."""
+    header: int
+    """The header's place among them."""
+    data_start: int
+    """The offset of the first character below the header."""
+
+    @property
+    def body(self) -> list[list[str]]:
+        return [row for row in self.rows[self.header + 1 :] if filled(row)]
+
+    @property
+    def has_title(self) -> bool:
+        return any(map(filled, self.rows[: self.header]))
+
+    @property
+    def width(self) -> int:
+        """Cells a line. Some programs end the header alone, or every other line, with a spare delimiter."""
+        header, body = self.rows[self.header], self.body
+        usual = Counter(map(len, body)).most_common(1)[0][0] if body else len(header)
+        named = filled(header)[-1] + 1
+        spare_are_empty = not any(filled(row[named:]) for row in body)
+        return usual if usual >= named and spare_are_empty else len(header)
+
+    @property
+    def is_even(self) -> bool:
+        width = self.width
+        return all(len(row) == width for row in self.body)
+
+
+def find_layout(text: str, where: str) -> Layout | None:
+    """None if the text holds no header."""
+    if declared := re.match(r'"?sep=(.)"?[,;\t]*(?:\r\n|\r|\n)', text, re.IGNORECASE):
+        return _read_with(declared[1], text, declared.end())
+    single = _read_with(NO_DELIMITER, text)
+    if single is None or not text.strip(DELIMITERS + " \r\n"):
+        return None
+    found = (_read_with(delimiter, text) for delimiter in DELIMITERS if delimiter in text)
+    layouts = [layout for layout in found if layout and len(layout.rows[layout.header]) > 1]
+    layouts = [layout for layout in layouts if not _splits_prose(layout)]
+    layouts = [layout for layout in layouts if layout.is_even and not layout.has_title] or layouts
+    if not layouts:
+        return single
+    layout = layouts[0] if len(layouts) == 1 else _most_consistent(layouts, text)
+    _refuse_if_ambiguous(layout, where)
+    return layout
+
+
+def _read_with(delimiter: str, text: str, start: int = 0) -> Layout | None:
+    sample = io.StringIO(text[start : start + SAMPLE_CHARS], newline="")
+    rows, ends = [], []
+    for row in islice(csv.reader(sample, delimiter=delimiter), SAMPLE_ROWS):
+        if sample.tell() < SAMPLE_CHARS:  # Otherwise the row may be cut short.
+            rows.append(row)
+            ends.append(start + sample.tell())
+    if not any(map(filled, rows)):
+        return None
+    header = find_header(rows)
+    return Layout(delimiter, rows, header, ends[header])
+
+
+def _has_undivided_title(layout: Layout) -> bool:
+    """Whether what was taken for a title could as well be the start of a single column."""
+    above = layout.rows[: layout.header]
+    return layout.has_title and all(len(row) <= 1 for row in above) and bool(filled(above[-1]))
+
+
+def _splits_prose(layout: Layout) -> bool:
+    spaced = all(cell.startswith(" ") for cell in layout.rows[layout.header][1:])
+    return _has_undivided_title(layout) and spaced and not layout.is_even
+
+
+def _refuse_if_ambiguous(layout: Layout, where: str) -> None:
+    if not _has_undivided_title(layout):
+        return
+    first = next(row[0].strip() for row in layout.rows if filled(row))
+    header = layout.rows[layout.header]
+    if " " not in first or all(cell.startswith(" ") for cell in header[1:]):
+        raise BatchError(
+            f"Cannot tell whether {first[:60]!r} in {where} is a title above the header "
+            f"{layout.delimiter.join(header)[:60]!r}, or the name of a single column. "
+            "Remove the title or put a blank line under it; or put the single column's cells in quotes."
+        )
+
+
+def _most_consistent(layouts: list[Layout], text: str) -> Layout:
+    # Slow to import and to run, so it is asked only when several delimiters are possible.
+    from clevercsv.consistency import ConsistencyDetector
+    from clevercsv.dialect import SimpleDialect
+
+    dialects = [SimpleDialect(layout.delimiter, '"', "") for layout in layouts]
+    scores = ConsistencyDetector(skip=False).compute_consistency_scores(text[:SCORED_CHARS], dialects)
+    return max(zip(layouts, dialects, strict=True), key=lambda pair: scores[pair[1]].Q or 0)[0]

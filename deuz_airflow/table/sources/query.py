@@ -1,0 +1,90 @@
+"""The rows of a `SqlSource`. They are fetched to disk at once, so the database is not held while a run is planned."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
+from typing import Any
+
+from deuz_airflow.core.errors import BatchError
+from deuz_airflow.table.environment import Environment
+from deuz_airflow.table.sources.batches import CHUNK_ROWS, Rows, check_names
+from deuz_airflow.table.sources.records import Columns, read_columns
+from deuz_airflow.table.sql import SqlSource
+
+# A value of each PostgreSQL type, by its OID. It gives a column its usual type on a night when it has no values.
+_POSTGRES_EXAMPLES: dict[int, Any] = {
+    16: False,
+    17: b"",
+    **dict.fromkeys([20, 21, 23], 0),
+    **dict.fromkeys([700, 701], 0.0),
+    1082: date.min,
+    1083: time(),
+    1114: datetime(2000, 1, 1),  # noqa: DTZ001
+    1184: datetime(2000, 1, 1, tzinfo=UTC),
+    1186: timedelta(),
+    1000: [False],
+    **{oid: [0] for oid in (1005, 1007, 1016)},
+    **{oid: [0.0] for oid in (1021, 1022)},
+    **{oid: [""] for oid in (1009, 1015, 2951)},
+}
+_POSTGRES_NUMERIC = 1700
+_POSTGRES_JSON = (114, 3802)
+
+
+def read_query(source: SqlSource, environment: Environment, limit: int | None, cleanup: ExitStack) -> Rows:
+    try:
+        with environment.query(source) as cursor:
+            return _read_cursor(cursor, limit, cleanup)
+    except BatchError:
+        raise
+    except Exception as error:  # Drivers' errors have no common base.
+        reason = str(getattr(error, "orig", error)).strip().replace(source.conn_id, source.database)
+        raise BatchError(
+            f"The query on {source.database} failed. Check the connection, the SQL and its :name parameters. {reason}",
+            retryable=True,
+        ) from None
+
+
+def _read_cursor(cursor: Any, limit: int | None, cleanup: ExitStack) -> Rows:
+    # Some drivers describe the columns only after the first fetch.
+    first = cursor.fetchmany(min(CHUNK_ROWS, limit or CHUNK_ROWS))
+    if not cursor.description:
+        raise BatchError("The SQL returns no columns. Give one SELECT statement.")
+    names = [column[0] for column in cursor.description]
+    check_names(names, "the query")
+    declared = dict(zip(names, cursor.description, strict=True)) if "psycopg" in type(cursor).__module__ else {}
+    examples = {name: [_postgres_example(declared[name])] if declared else [] for name in names}
+    json_names = [name for name, column in declared.items() if column[1] in _POSTGRES_JSON]
+
+    def chunks() -> Iterator[Columns]:
+        for rows in _fetch(cursor, first, limit):
+            if isinstance(rows[0], dict):  # A connection can be set to give dicts.
+                rows = [row.values() for row in rows]
+            columns: dict[str, Sequence[Any]] = dict(zip(names, zip(*rows, strict=True), strict=True))
+            # JSON stays text: as a struct, its type would change with each night's keys.
+            for name in json_names:
+                columns[name] = [
+                    None if cell is None else json.dumps(cell, ensure_ascii=False) for cell in columns[name]
+                ]
+            yield columns
+
+    return read_columns(chunks(), cleanup, examples)
+
+
+def _fetch(cursor: Any, rows: Sequence[Any], limit: int | None) -> Iterator[Sequence[Any]]:
+    while rows and limit != 0:
+        rows = rows[:limit]
+        yield rows
+        if limit is not None:
+            limit -= len(rows)
+        rows = cursor.fetchmany(CHUNK_ROWS) if limit != 0 else ()
+
+
+def _postgres_example(column: Sequence[Any]) -> Any:
+    if column[1] == _POSTGRES_NUMERIC:
+        # psycopg2 gives 65535 where the column states no scale.
+        scale = column[5] or 0
+        return Decimal(0).scaleb(-scale if scale <= 38 else 0)
+    return _POSTGRES_EXAMPLES.get(column[1])

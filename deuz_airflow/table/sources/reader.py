@@ -1,0 +1,88 @@
+"""The one way in: tells what kind of thing a source is, and streams it."""
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from os import PathLike
+from typing import Any
+
+import pyarrow as pa
+
+from deuz_airflow.core.errors import BatchError
+from deuz_airflow.table.environment import Environment, Location
+from deuz_airflow.table.sources.batches import Rows, check_names, even_batches, storable
+from deuz_airflow.table.sources.files import read_files
+from deuz_airflow.table.sources.listing import Listing
+from deuz_airflow.table.sources.opening import reading
+from deuz_airflow.table.sources.query import read_query
+from deuz_airflow.table.sources.records import read_dicts
+from deuz_airflow.table.sql import SqlSource
+
+
+@dataclass(frozen=True)
+class Source:
+    schema: pa.Schema
+    batches: Iterator[pa.RecordBatch]
+    """Each has that schema, 1 to 8,192 rows, and at most 8 MB unless one row is larger."""
+    files: list[Location] = field(default_factory=list)
+    listing: Listing | None = None
+
+    def covers(self, location: Location) -> bool:
+        """Whether a file there is read as part of this source, or would be once it exists."""
+        return self.listing is not None and self.listing.covers(location)
+
+
+@contextmanager
+def open_source(
+    source: Any, *, environment: Environment, encoding: str | None = None, limit: int | None = None
+) -> Iterator[Source]:
+    if callable(source):
+        source = source()
+    listing, files = None, []
+    with ExitStack() as cleanup:
+        if (path := _path_of(source)) is not None:
+            location = environment.locate(path)
+            with reading(location):
+                listing = Listing.of(location)
+                files = listing.files()
+            rows = read_files(listing, files, encoding, limit, cleanup)
+        elif isinstance(source, SqlSource):
+            rows = read_query(source, environment, limit, cleanup)
+        else:
+            rows = _read_object(source, limit, cleanup)
+        check_names(rows.schema.names, "the source")
+        schema = storable(rows.schema)
+        yield Source(schema, even_batches(rows.batches, schema, limit), files, listing)
+
+
+def _path_of(source: Any) -> Any:
+    """The path that the source is, or that an earlier run's summary names. None for any other kind."""
+    if isinstance(source, str) and not source.strip():
+        raise BatchError("The source is an empty string. Give a path, or check the template that makes it.")
+    # The class is asked, since a table can answer to the name of any of its columns.
+    if isinstance(source, str | PathLike) or hasattr(type(source), "fs"):
+        return source
+    if hasattr(type(source), "__arrow_c_stream__"):
+        return None
+    return source.get("output_path") if isinstance(source, Mapping) else getattr(source, "output_path", None)
+
+
+def _read_object(source: Any, limit: int | None, cleanup: ExitStack) -> Rows:
+    pandas = sys.modules.get("pandas")
+    if pandas and isinstance(source, pandas.DataFrame):
+        from deuz_airflow.table.sources.frames import read_frame
+
+        return read_frame(source, limit)
+    if hasattr(source, "__arrow_c_stream__"):
+        try:
+            stream = cleanup.enter_context(pa.RecordBatchReader.from_stream(source))
+        except pa.ArrowException as error:
+            raise BatchError(f"The source, a {type(source).__name__}, is not a table of columns: {error}") from error
+        return Rows(stream.schema, stream)
+    if isinstance(source, Iterable) and not isinstance(source, Mapping | bytes):
+        return read_dicts(source, limit, cleanup)
+    raise BatchError(
+        f"The source cannot be of type {type(source).__name__}. Give a path, a SqlSource, a DataFrame, an Arrow "
+        "stream, a list of dicts, an earlier run's summary, or a function that returns one of these."
+    )

@@ -1,0 +1,80 @@
+"""Rows that arrive as Python values: lists of dicts, JSON Lines and query results.
+
+Any row can bring a new column or a wider type. So all are set aside on disk while the types are found.
+"""
+
+import pickle
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from itertools import chain, islice
+from tempfile import SpooledTemporaryFile
+from typing import Any
+
+import pyarrow as pa
+
+from deuz_airflow.core.errors import BatchError
+from deuz_airflow.table.sources.batches import CHUNK_ROWS, MAX_BATCH_BYTES, Rows
+from deuz_airflow.table.sources.values import ColumnType, plain_column, valid_text
+
+MAX_COLUMNS = 10_000
+
+Columns = Mapping[str, Sequence[Any]]
+
+
+def read_dicts(rows: Iterable[Any], limit: int | None, cleanup: ExitStack) -> Rows:
+    return read_columns(_chunks(islice(rows, limit)), cleanup)
+
+
+def _chunks(rows: Iterator[Any]) -> Iterator[Columns]:
+    while chunk := list(islice(rows, CHUNK_ROWS)):
+        for kind in set(map(type, chunk)):
+            if not issubclass(kind, Mapping):
+                raise BatchError(f"Each row of the source must be a dict such as {{'text': ...}}, not {kind.__name__}.")
+        yield to_columns(chunk)
+
+
+def to_columns(rows: Sequence[Mapping[Any, Any]]) -> dict[str, Sequence[Any]]:
+    keys = dict.fromkeys(chain.from_iterable(rows))
+    _check_width(len(keys))
+    # Rows without any key are rows still, and have to be counted by something.
+    return {valid_text(str(key)): [row.get(key) for row in rows] for key in keys} or {_NO_KEYS: [None] * len(rows)}
+
+
+_NO_KEYS = "\0"
+
+
+def _check_width(columns: int) -> None:
+    if columns > MAX_COLUMNS:
+        raise BatchError(f"The source has more than {MAX_COLUMNS:,} columns. Move keys that vary into a nested object.")
+
+
+def read_columns(chunks: Iterable[Columns], cleanup: ExitStack, examples: Columns | None = None) -> Rows:
+    """`examples` are no rows of the table, but count towards its types."""
+    types: defaultdict[str, ColumnType] = defaultdict(ColumnType)
+    for name, values in (examples or {}).items():
+        types[name].observe(values)
+    spool = cleanup.enter_context(SpooledTemporaryFile(MAX_BATCH_BYTES))  # noqa: SIM115
+    lengths = []
+    try:
+        for chunk in chunks:
+            lengths.append(len(next(iter(chunk.values()))))
+            columns = {name: plain_column(values) for name, values in chunk.items() if name != _NO_KEYS}
+            for name, values in columns.items():
+                types[name].observe(values)
+            _check_width(len(types))
+            pickle.dump(columns, spool)
+    except RecursionError:
+        raise BatchError("A value in the source is nested hundreds of levels deep. Flatten it.") from None
+    if lengths and not types:
+        raise BatchError("Every row of the source is an empty dict or object. Give the rows at least one key.")
+    schema = pa.schema([(name, kind.arrow) for name, kind in types.items()])
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        spool.seek(0)
+        for length in lengths:
+            columns = pickle.load(spool)
+            arrays = [kind.array(columns.get(name) or [None] * length) for name, kind in types.items()]
+            yield pa.RecordBatch.from_arrays(arrays, schema=schema)
+
+    return Rows(schema, batches())

@@ -1,0 +1,183 @@
+"""Finds the one Arrow type that holds all of a column's Python values without changing any.
+
+Arrow's own inference looks at one chunk, and rounds or drops what does not fit its first guess.
+"""
+
+import json
+from base64 import b64encode
+from collections.abc import Mapping, Sequence
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from itertools import chain
+from types import NoneType
+from typing import Any
+
+import pyarrow as pa
+
+# Objects that are deeper, or have more keys (so are really maps), are kept as JSON text.
+MAX_DEPTH = 16
+MAX_KEYS = 256
+
+_FLAT_TYPES = {
+    bool: pa.bool_(),
+    int: pa.int64(),
+    float: pa.float64(),
+    bytes: pa.binary(),
+    date: pa.date32(),
+    time: pa.time64("us"),
+    timedelta: pa.duration("us"),
+}
+_SCALARS = {*_FLAT_TYPES, NoneType, str, datetime, Decimal}
+
+
+def plain(value: Any) -> Any:
+    """The value in built-in types. What has no such form, a UUID for one, becomes its text."""
+    if type(value) in _SCALARS:
+        return value
+    if isinstance(value, Mapping):
+        return {valid_text(str(key)): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, set | frozenset):
+        return [plain(item) for item in sorted(value, key=str)]
+    if isinstance(value, Enum):
+        return plain(value.value)
+    if isinstance(value, bytearray | memoryview):
+        return bytes(value)
+    return _plain_from_library(value)
+
+
+def _plain_from_library(value: Any) -> Any:
+    # pandas and numpy are told by name, so that they need not be imported.
+    name = type(value).__name__
+    if name in ("NAType", "NaTType"):
+        return None
+    if name in ("datetime64", "timedelta64"):
+        return value.astype(f"{name}[us]").item()
+    if isinstance(value, datetime):
+        return datetime.combine(value.date(), value.timetz())
+    if isinstance(value, date):
+        return date(value.year, value.month, value.day)
+    if isinstance(value, timedelta):
+        return timedelta(value.days, value.seconds, value.microseconds)
+    return plain(value.tolist()) if hasattr(value, "tolist") else str(value)
+
+
+def plain_column(values: Sequence[Any]) -> Sequence[Any]:
+    return values if set(map(type, values)) <= _SCALARS else [plain(value) for value in values]
+
+
+def valid_text(text: str) -> str:
+    """The text with U+FFFD for each half of an emoji that has lost its other half."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def as_text(value: Any) -> str | None:
+    if value is None or (type(value) is float and value != value):
+        return None
+    if isinstance(value, dict | list | bool):
+        return valid_text(json.dumps(value, ensure_ascii=False, default=as_text))
+    return b64encode(value).decode() if isinstance(value, bytes) else valid_text(str(value))
+
+
+class ColumnType:
+    """Show it all of a column's plain values with `observe`; then `arrow` is their type and `array` converts them."""
+
+    def __init__(self, depth: int = 0) -> None:
+        self._depth = depth
+        self._kinds: set[type] = set()
+        self._has_nan = False
+        self._needs_text = False
+        self._largest: int | Decimal = 0
+        self._scale = 0
+        self._zones: set[str | None] = set()
+        self._items: ColumnType | None = None
+        self._fields: dict[str, ColumnType] = {}
+
+    def observe(self, values: Sequence[Any]) -> None:
+        kinds = set(map(type, values))
+        for kind in kinds - {NoneType}:
+            same = values if len(kinds) == 1 else [value for value in values if type(value) is kind]
+            if kind is float and all(value != value for value in same):
+                # NaN is how pandas says "missing" in any column, so it tells nothing about the type.
+                self._has_nan = True
+                continue
+            self._kinds.add(kind)
+            if kind in (list, dict):
+                self._observe_nested(kind, same)
+            else:
+                self._observe_flat(kind, same)
+
+    def _observe_flat(self, kind: type, values: Sequence[Any]) -> None:
+        if kind is int:
+            self._largest = max(self._largest, max(values), ~min(values))
+        elif kind is Decimal and all(value.is_finite() for value in values):
+            self._largest = max(self._largest, *(value.copy_abs() for value in values))
+            self._scale = max(self._scale, *(-value.as_tuple().exponent for value in values))
+        elif kind is datetime:
+            one_of_each_zone = {id(value.tzinfo): value for value in values}.values()
+            self._zones.update(pa.scalar(value).type.tz for value in one_of_each_zone)
+        elif kind is Decimal or (kind is time and any(value.tzinfo for value in values)):
+            self._needs_text = True
+
+    def _observe_nested(self, kind: type, values: Sequence[Any]) -> None:
+        if self._needs_text or self._depth == MAX_DEPTH:
+            self._needs_text = True
+        elif kind is list:
+            self._items = self._items or ColumnType(self._depth + 1)
+            self._items.observe(list(chain.from_iterable(values)))
+        else:
+            keys = dict.fromkeys(chain.from_iterable(values))
+            self._needs_text = len(keys.keys() | self._fields.keys()) > MAX_KEYS
+            for key in () if self._needs_text else keys:
+                self._fields.setdefault(key, ColumnType(self._depth + 1)).observe([item.get(key) for item in values])
+
+    @property
+    def arrow(self) -> pa.DataType:
+        kinds = self._kinds
+        if self._needs_text or not kinds:
+            return pa.string()
+        if kinds <= {int, float, Decimal}:
+            return self._number_type()
+        if kinds == {datetime} and (len(self._zones) == 1 or None not in self._zones):
+            return pa.timestamp("us", next(iter(self._zones)) if len(self._zones) == 1 else "UTC")
+        if kinds == {list} and self._items:
+            return pa.list_(self._items.arrow)
+        if kinds == {dict} and self._fields:
+            return pa.struct([(key, field.arrow) for key, field in self._fields.items()])
+        return _FLAT_TYPES.get(next(iter(kinds)), pa.string()) if len(kinds) == 1 else pa.string()
+
+    def _number_type(self) -> pa.DataType:
+        if float in self._kinds:
+            return pa.float64() if Decimal not in self._kinds and self._largest < 2**53 else pa.string()
+        if self._kinds == {int} and self._largest < 2**63:
+            return pa.int64()
+        digits = max(Decimal(self._largest).adjusted() + 1, 0) + self._scale
+        return pa.decimal128(38, self._scale) if digits <= 38 else pa.string()
+
+    def array(self, values: Sequence[Any]) -> pa.Array:
+        kind = self.arrow
+        if kind == pa.string():
+            return self._text_array(values)
+        if self._has_nan and kind != pa.float64():
+            values = [None if type(value) is float else value for value in values]
+        if not pa.types.is_nested(kind):
+            return pa.array(values, kind)
+        missing = pa.array([value is None for value in values], pa.bool_())
+        if self._items:
+            offsets = [0]
+            for value in values:
+                offsets.append(offsets[-1] + len(value or ()))
+            items = self._items.array(list(chain.from_iterable(filter(None, values))))
+            return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), items, mask=missing)
+        fields = [field.array([(item or {}).get(key) for item in values]) for key, field in self._fields.items()]
+        return pa.StructArray.from_arrays(fields, list(self._fields), mask=missing)
+
+    def _text_array(self, values: Sequence[Any]) -> pa.Array:
+        if self._kinds == {str} and not self._has_nan:
+            try:
+                return pa.array(values, pa.string())
+            except UnicodeEncodeError:
+                pass  # Half an emoji. It is rare, so only then is each cell looked at.
+        return pa.array([as_text(value) for value in values], pa.string())

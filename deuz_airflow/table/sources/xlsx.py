@@ -1,0 +1,95 @@
+"""The first sheet of an Excel workbook. Every cell is text, as in the CSV file that the sheet would make."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from datetime import datetime, time
+from itertools import chain, islice
+from typing import Any
+
+import pyarrow as pa
+
+from deuz_airflow.core.errors import BatchError
+from deuz_airflow.table.environment import Location
+from deuz_airflow.table.sources.batches import CHUNK_ROWS, Rows
+from deuz_airflow.table.sources.header import (
+    SAMPLE_ROWS,
+    column_names,
+    filled,
+    find_header,
+    report_title,
+    unnamed_column,
+)
+from deuz_airflow.table.sources.opening import open_bytes
+from deuz_airflow.table.sources.values import valid_text
+
+log = logging.getLogger(__name__)
+
+# A workbook spells characters that XML can't hold, such as a carriage return, like _x000D_.
+_ESCAPED = re.compile(r"_x(00[01][0-9A-F]|D[89A-F][0-9A-F]{2})_")
+
+
+@contextmanager
+def open_xlsx(file: Location) -> Iterator[Rows]:
+    try:
+        from openpyxl import load_workbook
+    except ImportError:
+        raise BatchError(f"Reading {file.url} needs an extra: pip install 'deuz-airflow[xlsx]'.") from None
+
+    with open_bytes(file) as stream, closing(load_workbook(stream, read_only=True, data_only=True)) as workbook:
+        yield _first_table([sheet for sheet in workbook.worksheets if sheet.sheet_state == "visible"], file)
+
+
+def _first_table(sheets: list[Any], file: Location) -> Rows:
+    samples = {sheet: sample for sheet in sheets if any(map(filled, sample := list(islice(_rows(sheet), SAMPLE_ROWS))))}
+    if not samples:
+        return Rows(pa.schema([]), [])
+    # A cover sheet with a note on it is not the table.
+    sheet = next((sheet for sheet, sample in samples.items() if sum(map(any, sample)) > 1), next(iter(samples)))
+    sample = samples[sheet]
+    where = f"sheet {sheet.title!r} of {file.url}"
+    header = find_header(sample)
+    names = column_names(sample, header, where)
+    schema = pa.schema([(name, pa.string()) for name in names.values()])
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        report_title(sample, header, where)
+        if others := [other.title for other in samples if other is not sheet]:
+            log.warning("Reading %s, and not its other sheets: %s.", where, ", ".join(others))
+        rows = filter(filled, islice(_rows(sheet), header + 1, None))
+        while chunk := list(islice(rows, CHUNK_ROWS)):
+            for position in set(chain.from_iterable(map(filled, chunk))) - names.keys():
+                raise unnamed_column(position, next(row[position] for row in chunk if position in filled(row)), where)
+            columns = [[row[position] if position < len(row) else "" for row in chunk] for position in names]
+            yield pa.record_batch(columns, schema=schema)
+
+    return Rows(schema, batches())
+
+
+def _rows(sheet: Any) -> Iterator[list[str]]:
+    sheet.reset_dimensions()  # Some programs state too small a size, and the rows beyond it would be lost.
+    return ([_text(cell) for cell in row] for row in sheet.iter_rows())
+
+
+def _text(cell: Any) -> str:
+    value = cell.value
+    if value is None:
+        return ""
+    if isinstance(value, str):
+        return valid_text(_ESCAPED.sub(lambda escape: chr(int(escape[1], 16)), value))
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, datetime) and value.time() == time() and "h" not in cell.number_format.lower():
+        return str(value.date())
+    if isinstance(value, int | float):
+        return _number(value, cell.number_format)
+    return str(value)
+
+
+def _number(value: float, number_format: str) -> str:
+    if number_format.endswith("%"):
+        return f"{value * 100:.15g}%"
+    # Excel shows 15 digits, which hides the noise in 0.1 + 0.2.
+    text = str(value) if isinstance(value, int) else f"{value:.15g}"
+    return text.zfill(len(number_format)) if set(number_format) == {"0"} else text
