@@ -79,7 +79,7 @@ class OutputSchema:
         return read_outline(held_schema(self.model)) if self.model else self._outline
 
     def for_provider(self, dialect: Dialect) -> dict[str, Any]:
-        """The schema in the provider's subset, always an object. Raises `BatchError` naming a field it can't express."""
+        """The schema in the provider's subset, always an object. Refuses, by name, a field it can't express."""
         return rewrite(self._outline, dialect)
 
     def parse(self, text: str) -> Any:

@@ -63,7 +63,7 @@ class PlainValidator:
 
 
 def _strict_type(node: Any) -> Any:
-    """A type that accepts nothing that the schema refuses. Raises `TypeError` for a schema beyond the basic keywords."""
+    """A type that accepts nothing that the schema refuses. Raises `TypeError` beyond the basic keywords."""
     if not isinstance(node, dict) or "type" not in node:
         raise TypeError("untyped")
     names = node["type"] if isinstance(node["type"], list) else [node["type"]]

@@ -66,6 +66,10 @@ class Restorer:
             return isinstance(value, Decimal) and shape.kind == "number"
         if isinstance(value, list):
             return 1 + (self._likeness(value[0], shape.members[0]) if value else 0)
+        return self._object_likeness(value, shape)
+
+    @staticmethod
+    def _object_likeness(value: Any, shape: Shape) -> float:
         tags = [(value.get(name), child) for name, child in shape.fields.items() if child.enum]
         misses = sum(tag is not None and _label(tag, child) not in child.enum for tag, child in tags)
         misses += len(shape.required - value.keys()) + len(value.keys() - shape.fields.keys())
