@@ -54,7 +54,7 @@ class Database:
             if not self._ready:
                 self._retrying(self._transaction, self._set_up, lock=_versions.name)
                 self._ready = True
-            return self._retrying(self._transaction, work, lock=self._part if write else None)
+            return self._retrying(lambda: self._transaction(work, lock=self._part if write else None))
         except SQLAlchemyError as error:
             reason = str(getattr(error, "orig", None) or error).strip().partition("\n")[0]
         # Raised out here so that no traceback carries the driver's error, which may quote the connection string.
