@@ -1,0 +1,304 @@
+"""What stands behind every provider's API: files, batches, the queue, the models and the bill."""
+
+import itertools
+import random
+import threading
+import zlib
+from collections.abc import Sequence
+from decimal import Decimal
+from typing import Any
+
+import msgspec
+
+from deuz_airflow.core.clock import WALL_CLOCK
+
+from . import billing
+from .answering import fill
+from .batch import Batch, State
+from .host import Host
+from .records import ANSWERED, Answer, File, ModelRequest, Outcome, Result
+from .switches import Damage, DamageKind, Fault, Stall, Switches, take
+from .wire import Call, Rejection, Response
+
+_BILLED_REFUSALS = ("bio", "frontier_llm", "reasoning_extraction")
+_ID_STEP = 0x9E3779B97F4A7C15F39CC0605CEDC835
+
+
+class Backend:
+    """Callers hold `lock`, except around `direct`, so that a slow `answer` function lets direct calls overlap."""
+
+    def __init__(self, switches: Switches) -> None:
+        self.switches = switches
+        self.lock = threading.RLock()
+        self.faults: list[Fault] = []
+        self.batches: dict[str, Batch] = {}
+        self.files: dict[str, File] = {}
+        self.requests: list[ModelRequest] = []
+        self.tickets: dict[str, Any] = {}
+        """What each URL that needs no key stands for: an upload under way, or a download."""
+        self.direct_usd = Decimal(0)
+        self.other_url = "http://localhost:0"
+        self.answer_error: Exception | None = None
+        self._open: list[Batch] = []
+        self._cache: set[int] = set()
+        self._random = random.Random(switches.seed)
+        self._ids = itertools.count(self._random.getrandbits(127), _ID_STEP)
+        self._catching_up = False
+
+    def now(self) -> float:
+        return (self.switches.clock or WALL_CLOCK).now() + self.switches.clock_skew
+
+    def new_id(self) -> str:
+        return f"{next(self._ids) % 2**128:032x}"
+
+    # Files
+
+    def upload(self, call: Call, file_id: str, name: str, purpose: str, content: bytes, seconds: float) -> File:
+        if self.switches.storage_bytes is not None:
+            used = sum(file.size for file in self.uploads() if file.account == call.account)
+            if used + len(content) > self.switches.storage_bytes:
+                raise Rejection(400, "You have exceeded your file storage quota.", "storage_quota_exceeded")
+        now, packed = self.now(), zlib.compress(content, 1)
+        file = File(file_id, call.host, call.account, name, purpose, len(content), now, now + seconds, packed)
+        self.files[file_id] = file
+        return file
+
+    def uploads(self) -> list[File]:
+        return [file for file in self.files.values() if file.purpose != "batch_output" and self.now() < file.expires_at]
+
+    def file(self, call: Call, file_id: str) -> File:
+        file = self.files.get(file_id)
+        if file is None or (file.host, file.account) != (call.host, call.account) or self.now() >= file.expires_at:
+            raise Rejection(404, f"File {file_id} not found.")
+        return file
+
+    def download(self, content: bytes) -> Response:
+        response = Response(content, headers={"content-type": "application/octet-stream"})
+        if "redirect" not in self.switches.elsewhere:
+            return response
+        ticket = self.new_id()
+        self.tickets[ticket] = content
+        return Response(status=302, headers={"location": f"{self.other_url}/signed/{ticket}"})
+
+    # Batches
+
+    def limits(self, host: Host) -> tuple[int, int]:
+        return self.switches.max_requests or host.max_requests, self.switches.max_bytes or host.max_bytes
+
+    def new_batch(self, host: Host, account: str, requests: list[ModelRequest], details: dict[str, Any]) -> Batch:
+        """A batch that does not exist for anyone until it is started or failed."""
+        model = requests[0].model if requests else ""
+        batch_id = host.batch_id.format(self.new_id())
+        batch = Batch(batch_id, host, account, model, len(requests), self.now(), requests, details)
+        batch.queued_tokens = sum([request.prompt_tokens for request in requests])
+        return batch
+
+    def check_credit(self, host: Host) -> None:
+        if self.switches.credit_rows == 0:
+            raise Rejection(*host.no_credit)
+
+    def queue_is_full(self, batch: Batch) -> bool:
+        queued = [batch, *(other for other in self._open if (other.host, other.account) == (batch.host, batch.account))]
+        demands = (
+            (self.switches.queue_tokens, sum(each.queued_tokens for each in queued if each.model == batch.model)),
+            (self.switches.queue_requests, sum(each.size for each in queued)),
+            (self.switches.queue_batches, len(queued)),
+        )
+        free = 1 - self.switches.queue_taken
+        return any(quota is not None and demand > quota * free for quota, demand in demands)
+
+    def start(self, batch: Batch) -> None:
+        for request in batch.requests:
+            request.batch_id = batch.id
+        if not batch.foreign:
+            batch.stall = take(self.faults, Stall)
+            if self.switches.keep_requests:
+                self.requests += batch.requests
+        self._random.shuffle(batch.requests)
+        self.batches[batch.id] = batch
+        self._open.append(batch)
+
+    def fail(self, batch: Batch, code: str, message: str, line: int | None = None) -> None:
+        """Keep a batch that failed validation, of which no row ever runs."""
+        batch.error = {"code": code, "message": message, "param": None, "line": line}
+        batch.state, batch.ended_at, batch.requests, batch.size = "failed", self.now(), [], 0
+        self.batches[batch.id] = batch
+
+    def batch(self, call: Call, batch_id: str) -> Batch:
+        batch = self.batches.get(batch_id)
+        if batch is None or not _visible(batch, call):
+            raise Rejection(404, f"No batch found with id '{batch_id}'.")
+        return batch
+
+    def cancel(self, batch: Batch) -> None:
+        if batch.cancelled_at is None:
+            batch.state, batch.cancelled_at = "cancelling", self.now()
+
+    def listing(self, call: Call) -> list[Batch]:
+        newest = self.now() - self.switches.listing_delay
+        found = [batch for batch in self.batches.values() if _visible(batch, call) and batch.created_at <= newest]
+        if self.switches.listing_order == "shuffled":
+            return sorted(found, key=lambda batch: zlib.crc32(batch.id.encode()))
+        return found[::-1] if self.switches.listing_order == "newest" else found
+
+    def page(self, batches: Sequence[Batch], after: str | None, limit: int) -> tuple[Sequence[Batch], bool]:
+        """One page of a listing, and whether there is more."""
+        ids = [batch.id for batch in batches]
+        if after and after not in ids:
+            raise Rejection(400, f"The page cursor '{after}' is not valid.")
+        first = ids.index(after) + 1 if after else 0
+        last = first + min(limit, self.switches.page_size or limit)
+        return batches[first:last], last < len(batches)
+
+    def catch_up(self) -> None:
+        """Bring every open batch to where the clock says it is."""
+        # An `answer` function may itself look at the simulator.
+        if self._catching_up:
+            return
+        self._catching_up = True
+        try:
+            now = self.now()
+            for batch in list(self._open):
+                rows, batch.state = batch.due(now, self.switches)
+                for request in batch.requests[batch.done : rows]:
+                    self._run_row(batch, request)
+                if batch.state in ("completed", "cancelled", "expired", "failed"):
+                    self.end(batch, batch.state)
+        finally:
+            self._catching_up = False
+
+    def end(self, batch: Batch, state: State) -> None:
+        batch.state, batch.ended_at = state, self.now()
+        self._open.remove(batch)
+        outcome: Outcome = "cancelled" if state == "cancelled" else "errored" if state == "failed" else "expired"
+        if state == "failed":
+            batch.error = {"code": "server_error", "message": "The batch failed.", "param": None, "line": None}
+        gemini = batch.host.name == "gemini"
+        lost = state == "failed" or (gemini and state == "expired")
+        lost |= gemini and state == "cancelled" and not self.switches.gemini_keeps_cancelled
+        if lost:
+            batch.cost_usd, batch.lines, batch.error_lines = Decimal(0), [], []
+            batch.counts = dict.fromkeys(batch.counts, 0)
+        for request in batch.requests[0 if lost else batch.done :]:
+            request.outcome, request.text, request.billed, request.cost_usd = outcome, None, False, Decimal(0)
+            batch.counts[outcome] += not gemini
+            if not (gemini or self.switches.omit_unfinished or (lost and batch.host.has_error_file)):
+                result = Result(outcome, self.new_id(), 0, batch.model, error=Rejection(500, "The batch failed."))
+                self._write(batch, request, result, None)
+        batch.output = self._keep(batch, "output", batch.lines)
+        batch.errors = self._keep(batch, "error", batch.error_lines)
+        if not self.switches.keep_requests:
+            batch.requests = []
+
+    def _keep(self, batch: Batch, kind: str, lines: list[bytes]) -> File | None:
+        if not lines and (batch.host.has_error_file or batch.host.name == "gemini" or kind == "error"):
+            return None
+        content = b"\n".join([*lines, b""])
+        lines.clear()
+        file_id = f"file-{self.new_id()[:22]}"
+        if batch.host.name == "gemini":
+            file_id = f"batch-{batch.id}"[: None if self.switches.gemini_long_names else 40]
+        name, now, packed = f"{batch.id}_{kind}.jsonl", self.now(), zlib.compress(content, 1)
+        expires_at = now + batch.details.get("keep_seconds", batch.host.keep_seconds)
+        file = File(
+            file_id, batch.host.name, batch.account, name, "batch_output", len(content), now, expires_at, packed
+        )
+        self.files[file_id] = file
+        return file
+
+    # Requests
+
+    def direct(self, host: Host, request: ModelRequest) -> Result:
+        result = self._run(host, request, self.now(), None)
+        with self.lock:
+            self.direct_usd += request.cost_usd
+            if self.switches.keep_requests:
+                self.requests.append(request)
+        if result.outcome not in ANSWERED:
+            raise result.error or Rejection(504, "The request timed out.")
+        return result
+
+    def _run_row(self, batch: Batch, request: ModelRequest) -> None:
+        damage = self._damage(batch, request) if self.faults and not batch.foreign else None
+        answer = Answer() if batch.foreign else None
+        if damage == "status-zero":
+            answer = Answer(outcome="errored", status_code=0)
+        result = self._run(batch.host, request, batch.created_at, answer)
+        if damage == "two-messages":
+            result.answer = msgspec.structs.replace(result.answer, draft=result.text[: len(result.text) // 2])
+        batch.done += 1
+        batch.counts["ok" if result.outcome in ANSWERED or damage == "status-zero" else result.outcome] += 1
+        batch.input_tokens += result.tokens.input
+        batch.output_tokens += result.tokens.output
+        batch.cost_usd += request.cost_usd
+        self._write(batch, request, result, damage)
+
+    def _damage(self, batch: Batch, request: ModelRequest) -> DamageKind | None:
+        def applies(fault: Damage) -> bool:
+            if fault.prompt is not None:
+                return fault.prompt in request.prompt
+            # Sparing the first line where possible puts the damage between good ones.
+            return batch.done > 0 or fault.times is None or fault.times >= batch.size
+
+        fault = take(self.faults, Damage, applies)
+        return fault.kind if fault else None
+
+    def _write(self, batch: Batch, request: ModelRequest, result: Result, damage: DamageKind | None) -> None:
+        ids = [request.custom_id]
+        if damage:
+            stray = f"stray-{result.id[:8]}"
+            spoilt: dict[str, list[str | None]] = {"missing": [], "null-id": [None], "unknown-id": [stray]}
+            ids = (spoilt | {"repeated": ids * 2, "extra": [*ids, stray]}).get(damage, ids)
+        lines = batch.error_lines if batch.host.has_error_file and result.outcome not in ANSWERED else batch.lines
+        for custom_id in ids:
+            line = msgspec.json.encode(batch.host.line(request, result, custom_id))
+            lines.append(line[: len(line) // 2] if damage == "corrupt" else line)
+
+    def _run(self, host: Host, request: ModelRequest, priced_at: float, answer: Answer | None) -> Result:
+        """Answer and price one request. With an `answer` given, it is not the user's to answer or to pay for."""
+        switches = self.switches
+        model = switches.deployments.get(request.model, request.model) if host.name == "azure" else request.model
+        result = Result("errored", self.new_id(), int(priced_at), model)
+        result.error = request.rejection or self.model_error(host, request.model)
+        if result.error is None:
+            try:
+                result.answer = answer or self._ask(request)
+                result.outcome = result.answer.outcome
+                fill(result, request, switches.seed, self._cache)
+            except Exception as error:
+                self.answer_error = self.answer_error or error
+                result.outcome, result.error = "errored", Rejection(400, f"The answer function failed: {error!r}")
+        if result.outcome in ANSWERED and answer is None and not self._take_credit():
+            result = Result("errored", result.id, result.at, model, error=Rejection(*host.no_credit))
+        request.outcome = result.outcome
+        if result.outcome in ANSWERED:
+            request.text = result.text
+            silent_refusal = host.name == "anthropic" and result.outcome in ("refused", "filtered") and not result.text
+            request.billed = not silent_refusal or result.answer.reason in _BILLED_REFUSALS
+        if request.billed:
+            rates = switches.prices.get(request.model) or switches.prices.get(model)
+            batch = request.batch_id is not None
+            request.cost_usd = billing.cost_usd(host.name, model, result.tokens, batch=batch, at=priced_at, rates=rates)
+        return result
+
+    def model_error(self, host: Host, model: str) -> Rejection | None:
+        if host.name == "azure" and self.switches.deployments and model not in self.switches.deployments:
+            return Rejection(404, f"The API deployment '{model}' does not exist.", "DeploymentNotFound")
+        if model in self.switches.missing_models:
+            return Rejection(404, f"The model '{model}' does not exist.", "model_not_found")
+        return None
+
+    def _ask(self, request: ModelRequest) -> Answer:
+        given = self.switches.answer(request) if self.switches.answer else None
+        return given if isinstance(given, Answer) else Answer(given)
+
+    def _take_credit(self) -> bool:
+        with self.lock:
+            left = self.switches.credit_rows
+            if left:
+                self.switches.credit_rows = left - 1
+            return left != 0
+
+
+def _visible(batch: Batch, call: Call) -> bool:
+    return (batch.host.name, batch.account) == (call.host, call.account) and not batch.deleted

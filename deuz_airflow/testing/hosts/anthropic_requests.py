@@ -1,0 +1,152 @@
+"""Reads and checks the request bodies of Anthropic's Messages API."""
+
+from functools import lru_cache
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from .. import model_rules, schema_rules
+from ..records import ModelRequest, Settings
+from ..wire import NULL, Rejection, Strict, decode_fields
+
+OLD_VERSION, NEW_VERSION = "2023-06-01", "2026-10-21"
+_Share = Annotated[float, Meta(ge=0, le=1)]
+
+
+class CacheControl(Strict):
+    type: Literal["ephemeral"]
+    ttl: Literal["5m", "1h"] = "5m"
+
+
+class Block(Strict, kw_only=True):
+    cache_control: CacheControl | None = None
+
+
+class Text(Block, tag="text"):
+    text: Annotated[str, Meta(pattern=r"\S")]
+
+
+class Base64(Strict, tag="base64"):
+    media_type: Literal["image/jpeg", "image/png", "image/gif", "image/webp", "application/pdf"]
+    data: bytes
+
+
+class Url(Strict, tag="url"):
+    url: str
+
+
+class Image(Block, tag="image"):
+    source: Base64 | Url
+
+
+class Document(Image, tag="document"):
+    title: str | None = None
+
+
+class Message(Strict):
+    role: Literal["user", "assistant"]
+    content: Annotated[str, Meta(pattern=r"\S")] | list[Text | Image | Document]
+
+
+class Format(Strict):
+    type: Literal["json_schema"]
+    schema: dict[str, Any]
+
+
+class OutputConfig(Strict):
+    effort: str | None = None
+    format: Format | None = None
+
+
+class Thinking(Strict):
+    type: Literal["adaptive", "enabled", "disabled", "between_tools"]
+    budget_tokens: Annotated[int, Meta(ge=1024)] | None = None
+    display: str | None = None
+
+
+class Tool(Block):
+    name: Annotated[str, Meta(pattern=r"^[a-zA-Z0-9_-]{1,128}$")]
+    input_schema: dict[str, Any]
+    description: str | None = None
+    strict: bool = False
+
+
+class Options(Block):
+    model: str
+    max_tokens: int
+    temperature: _Share | None = None
+    top_p: _Share | None = None
+    top_k: int | None = None
+    stop_sequences: list[str] | None = None
+    output_config: OutputConfig | None = None
+    thinking: Thinking | None = None
+    tools: list[Tool] | None = None
+    tool_choice: dict[Literal["type", "name", "disable_parallel_tool_use"], Any] | None = None
+    metadata: dict[Literal["user_id"], str | None] | None = None
+    service_tier: str | None = None
+    inference_geo: str | None = None
+    stream: Literal[False] = False
+
+
+_decode_messages = msgspec.json.Decoder(Annotated[list[Message], Meta(min_length=1)]).decode
+_decode_system = msgspec.json.Decoder(str | list[Text] | None).decode
+
+
+def read(version: str, long_output: bool, body: bytes) -> ModelRequest:
+    fields = decode_fields(body)
+    messages = _decode_messages(fields.pop("messages", NULL))
+    system = _decode_system(fields.pop("system", NULL))
+    request = ModelRequest(_settings(version, long_output, msgspec.json.encode(fields)), body)
+    texts: list[str] = []
+    if system:
+        _gather(request, system, texts)
+        request.instructions = "\n".join(texts)
+    first = len(texts)
+    for message in messages:
+        _gather(request, message.content, texts)
+    request.prompt = "\n".join(texts[first:])
+    return request
+
+
+def _gather(request: ModelRequest, content: str | list[Block], texts: list[str]) -> None:
+    if isinstance(content, str):
+        texts.append(content)
+        return
+    for block in content:
+        if isinstance(block, Text):
+            texts.append(block.text)
+        else:
+            request.attachments += 1
+        if block.cache_control:
+            request.cache_prefix = "\n".join(texts)
+            if block.cache_control.ttl == "1h":
+                request.settings = msgspec.structs.replace(request.settings, cache_long=True)
+
+
+@lru_cache(maxsize=256)
+def _settings(version: str, long_output: bool, shared: bytes) -> Settings:
+    options = msgspec.json.decode(shared, type=Options)
+    config = options.output_config or OutputConfig()
+    family = model_rules.family_of(options.model)
+    model_rules.check_cap(family._replace(max_output_tokens=300_000) if long_output else family, options.max_tokens)
+    model_rules.check_effort(family, config.effort)
+    sampling = [name for name in ("temperature", "top_p", "top_k") if getattr(options, name) is not None]
+    model_rules.check_sampling(family if version == OLD_VERSION else family._replace(sampling="no"), sampling, None)
+    if thinking := options.thinking:
+        if family.thinking is not None and thinking.type not in family.thinking.split():
+            raise model_rules.unsupported(f"thinking.type.{thinking.type}")
+        if (thinking.budget_tokens or 0) >= options.max_tokens:
+            raise Rejection(400, "max_tokens must be greater than thinking.budget_tokens.")
+
+    schema, tool, strict = config.format.schema if config.format else None, None, True
+    if options.tools and (options.tool_choice or {}).get("type") in ("tool", "any"):
+        if not family.forced_tool:
+            raise model_rules.unsupported("tool_choice")
+        schema, tool, strict = options.tools[0].input_schema, options.tools[0].name, options.tools[0].strict
+    if schema is not None and strict:
+        schema_rules.check_anthropic(schema, options.model)
+    cache = options.cache_control
+    mode, long = ("implicit", cache.ttl == "1h") if cache else (None, False)
+    smallest = family.smallest_cached_tokens
+    return Settings("messages", options.model, options.max_tokens, schema, tool, mode, long, smallest)

@@ -1,0 +1,217 @@
+"""Reads and checks the request bodies of OpenAI's Responses and Chat Completions APIs."""
+
+import re
+from functools import lru_cache
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from .. import model_rules, schema_rules
+from ..records import ModelRequest, Settings
+from ..wire import NULL, Rejection, Strict, decode_fields, refuse_unknown
+
+Api = Literal["responses", "chat"]
+
+_SHARED = """model temperature top_p store stream metadata user service_tier safety_identifier moderation tools
+    tool_choice parallel_tool_calls top_logprobs prompt_cache_key prompt_cache_options prompt_cache_retention"""
+_RESPONSES = """max_output_tokens reasoning text include truncation background max_tool_calls previous_response_id
+    conversation context_management"""
+_CHAT = """max_completion_tokens max_tokens reasoning_effort response_format stop seed n frequency_penalty
+    presence_penalty logit_bias logprobs modalities prediction verbosity web_search_options"""
+_OPENROUTER = """provider reasoning usage models route transforms plugins top_k min_p top_a repetition_penalty
+    session_id cache_control"""
+_WRITES_CACHE = re.compile(r"gpt-(5\.6|6)")
+
+
+class Part(Strict, kw_only=True):
+    prompt_cache_breakpoint: dict[Literal["mode"], Literal["explicit"]] | None = None
+    cache_control: dict[str, str] | None = None
+
+
+class InputText(Part, tag="input_text"):
+    text: str
+
+
+class OutputText(InputText, tag="output_text"):
+    annotations: list[Any] | None = None
+
+
+class InputImage(Part, tag="input_image"):
+    image_url: str | None = None
+    file_id: str | None = None
+    detail: str | None = None
+
+
+class InputFile(Part, tag="input_file"):
+    file_data: str | None = None
+    file_url: str | None = None
+    file_id: str | None = None
+    filename: str | None = None
+
+
+class InputMessage(Strict):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[InputText | OutputText | InputImage | InputFile]
+    type: Literal["message"] = "message"
+
+
+class ChatText(InputText, tag="text"):
+    pass
+
+
+class ChatImage(Part, tag="image_url"):
+    image_url: dict[Literal["url", "detail"], str]
+
+
+class ChatFile(Part, tag="file"):
+    file: dict[Literal["file_data", "file_id", "filename"], str]
+
+
+class ChatMessage(Strict):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[ChatText | ChatImage | ChatFile]
+    name: str | None = None
+
+
+class Format(Strict):
+    """A schema with its name, as an output format or as a function."""
+
+    type: Literal["text", "json_object", "json_schema", "function"] = "json_schema"
+    name: Annotated[str, Meta(pattern=r"^[a-zA-Z0-9_-]{1,64}$")] | None = None
+    description: str | None = None
+    strict: bool | None = None
+    schema: dict[str, Any] | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class ChatFormat(Strict):
+    type: Literal["text", "json_object", "json_schema", "function"]
+    json_schema: Format | None = None
+    function: Format | None = None
+
+
+class Text(Strict):
+    format: Format | None = None
+    verbosity: str | None = None
+
+
+class CacheOptions(Strict):
+    mode: Literal["implicit", "explicit"] = "implicit"
+    ttl: Literal["30m", "12h"] = "30m"
+
+
+class Options(Struct):
+    """The settings that matter here. Other known ones pass unread."""
+
+    model: str
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    max_output_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    max_tokens: int | None = None
+    reasoning: dict[str, Any] = {}
+    reasoning_effort: str | None = None
+    stop: str | Annotated[list[str], Meta(max_length=4)] | None = None
+    stream: Literal[False] | None = None
+    background: Literal[False] | None = None
+    text: Text | None = None
+    response_format: ChatFormat | None = None
+    tools: list[dict[str, Any]] = []
+    tool_choice: str | dict[str, Any] = "auto"
+    prompt_cache_options: CacheOptions | None = None
+
+
+_decode_input = msgspec.json.Decoder(str | Annotated[list[InputMessage], Meta(min_length=1)]).decode
+_decode_messages = msgspec.json.Decoder(Annotated[list[ChatMessage], Meta(min_length=1)]).decode
+_decode_text = msgspec.json.Decoder(str | None).decode
+
+
+def read(api: Api, host: str, body: bytes) -> ModelRequest:
+    fields = decode_fields(body)
+    instructions = None
+    if api == "responses":
+        messages = _decode_input(fields.pop("input", NULL))
+        instructions = _decode_text(fields.pop("instructions", NULL))
+    else:
+        messages = _decode_messages(fields.pop("messages", NULL))
+    request = ModelRequest(_settings(api, host, msgspec.json.encode(fields)), body, instructions=instructions)
+    if isinstance(messages, str):
+        request.prompt = messages
+        return request
+    system: list[str] = [instructions] if instructions else []
+    said: list[str] = []
+    for message in messages:
+        texts = system if message.role in ("system", "developer") else said
+        if isinstance(message.content, str):
+            texts.append(message.content)
+            continue
+        for part in message.content:
+            _check_part(part, message.role, host)
+            if isinstance(part, InputText):
+                texts.append(part.text)
+            else:
+                request.attachments += 1
+            if part.prompt_cache_breakpoint or part.cache_control:
+                request.cache_prefix = "\n".join(system + said)
+    request.prompt, request.instructions = "\n".join(said), "\n".join(system) or None
+    return request
+
+
+def _check_part(part: Part, role: str, host: str) -> None:
+    if part.cache_control and host != "openrouter":
+        raise Rejection(400, "Unknown parameter: 'cache_control'.", "unknown_parameter")
+    if type(part) is (InputText if role == "assistant" else OutputText):
+        raise Rejection(400, "Text is 'output_text' in assistant messages and 'input_text' in others.", "invalid_value")
+    if isinstance(part, InputFile) and part.file_data and not part.filename:
+        raise Rejection(400, "Missing required parameter: 'filename'.", "missing_required_parameter")
+
+
+@lru_cache(maxsize=256)
+def _settings(api: Api, host: str, shared: bytes) -> Settings:
+    known = f"{_SHARED} {_RESPONSES if api == 'responses' else _CHAT} {_OPENROUTER if host == 'openrouter' else ''}"
+    refuse_unknown(decode_fields(shared), known.split())
+    options = msgspec.json.decode(shared, type=Options)
+    caps = (options.max_output_tokens, options.max_completion_tokens, options.max_tokens)
+    cap = next((cap for cap in caps if cap is not None), None)
+    # A deployment's name says nothing of its model, and OpenRouter leaves out what a model would refuse.
+    family = model_rules.family_of(options.model if host == "openai" else "")
+    effort = options.reasoning.get("effort", options.reasoning_effort)
+    model_rules.check_cap(family, cap, least=16 if api == "responses" else 1)
+    model_rules.check_effort(family, effort)
+    sampling = [name for name in ("temperature", "top_p") if getattr(options, name) is not None]
+    model_rules.check_sampling(family, sampling, effort)
+    if options.max_tokens is not None and family.efforts:
+        raise model_rules.unsupported("max_tokens")
+    if options.stop and not family.stop:
+        raise model_rules.unsupported("stop")
+
+    writes_cache = host == "openai" and _WRITES_CACHE.match(options.model)
+    cache = options.prompt_cache_options or CacheOptions()
+    if options.prompt_cache_options and family.pattern and not writes_cache:
+        raise model_rules.unsupported("prompt_cache_options")
+    if cache.ttl == "12h" and api == "chat":
+        raise Rejection(400, "A prompt cache ttl of '12h' needs the Responses API.", "invalid_value")
+    schema, tool = _output_shape(api, options)
+    return Settings(api, options.model, cap, schema, tool, cache.mode if writes_cache else None, cache.ttl == "12h")
+
+
+def _output_shape(api: Api, options: Options) -> tuple[dict[str, Any] | None, str | None]:
+    """The schema that the answer must fit, and the name of the tool if it is a forced one's."""
+    shape = options.text.format if options.text else None
+    if options.response_format:
+        shape = options.response_format.json_schema or Format(options.response_format.type)
+    forced = bool(options.tools) and options.tool_choice not in ("auto", "none")
+    if forced:
+        tool = options.tools[0]
+        shape = msgspec.convert(tool, Format) if api == "responses" else msgspec.convert(tool, ChatFormat).function
+    if shape is None or shape.type == "text":
+        return None, None
+    if shape.type == "json_object":
+        return {"properties": {"answer": {}}}, None
+    schema = shape.parameters if forced else shape.schema
+    if schema is None or shape.name is None:
+        raise Rejection(400, "A structured output needs a name and a schema.", "missing_required_parameter")
+    if shape.strict:
+        schema_rules.check_openai(schema)
+    return schema, shape.name if forced else None

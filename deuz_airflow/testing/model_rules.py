@@ -1,0 +1,73 @@
+"""What each model family refuses, by the vendors' published pages. An unknown model takes anything."""
+
+import re
+from typing import Literal, NamedTuple
+
+from .wire import Rejection
+
+
+class Family(NamedTuple):
+    pattern: str
+    max_output_tokens: int | None = None
+    efforts: str | None = None
+    sampling: Literal["yes", "no", "effort none", "unless reasoning", "one of them"] = "yes"
+    thinking: str | None = None
+    """Anthropic's accepted `thinking.type` values."""
+    forced_tool: bool = True
+    stop: bool = True
+    smallest_cached_tokens: int = 1024
+
+
+_FIVE = "low medium high xhigh max"
+_FAMILIES = [
+    Family(r"gpt-6\.3-astra", 128_000, _FIVE, "no", stop=False),
+    Family(r"gpt-6(\.2)?-astra|gpt-6\.[12]-sol", 128_000, _FIVE, "no"),
+    Family(r"gpt-6-luna", 128_000, f"none {_FIVE}", "effort none", stop=False),
+    Family(r"gpt-6-sol|gpt-6\.1-terra|gpt-5\.[56]", 128_000, f"none {_FIVE}", "effort none"),
+    Family(r"gpt-5\.4", 128_000, f"none {_FIVE}", "unless reasoning"),
+    Family(r"claude-(opus-5-[56]|sonnet-5-6)", 128_000, _FIVE, "no", "adaptive", False, smallest_cached_tokens=512),
+    Family(r"claude-sonnet-5-5", 128_000, _FIVE, "no", "adaptive between_tools", False, smallest_cached_tokens=512),
+    Family(r"claude-fable-5", 128_000, _FIVE, "no", "adaptive"),
+    Family(r"claude-haiku-5-5", 128_000, _FIVE, "no", "adaptive disabled", smallest_cached_tokens=512),
+    Family(r"claude-((opus|sonnet)-5($|-\d{8})|opus-4-[78])", 128_000, _FIVE, "no", "adaptive disabled"),
+    Family(r"claude-(opus|sonnet)-4-6", 128_000, "low medium high max", "one of them"),
+    Family(r"claude-haiku-4-5", 64_000, "", "one of them", "enabled disabled", smallest_cached_tokens=4096),
+    Family(r"claude-opus-4-5", 64_000, "low medium high", "one of them"),
+    Family(r"gemini-4-(neon|hydrogen)", 32_768, "low medium high xhigh"),
+    Family(r"gemini-4", 32_768, "low medium high"),
+    Family(r"gemini-3\.[78]-flash|gemini-3\.1-pro", 65_536, "low medium high"),
+    Family(r"gemini-3\.[56]-flash", 65_536, "minimal low medium high"),
+    Family(r"gemini-2\.5", 65_536, ""),
+]
+
+
+def family_of(model: str) -> Family:
+    return next((family for family in _FAMILIES if re.match(family.pattern, model)), Family(""))
+
+
+def check_cap(family: Family, cap: int | None, least: int = 1) -> None:
+    if cap is not None and not least <= cap <= (family.max_output_tokens or cap):
+        most = family.max_output_tokens or "the model's limit"
+        raise Rejection(400, f"The output token limit must be between {least} and {most}, not {cap}.", "invalid_value")
+
+
+def check_effort(family: Family, effort: str | None) -> None:
+    if effort is not None and family.efforts is not None and effort.lower() not in family.efforts.split():
+        raise Rejection(400, f"Unsupported value: this model does not support effort '{effort}'.", "unsupported_value")
+
+
+def check_sampling(family: Family, sent: list[str], effort: str | None) -> None:
+    allowed = {
+        "yes": True,
+        "no": False,
+        "effort none": effort == "none",
+        "unless reasoning": effort in (None, "none"),
+        "one of them": not {"temperature", "top_p"} <= set(sent),
+    }[family.sampling]
+    if sent and not allowed:
+        raise unsupported(sent[0])
+
+
+def unsupported(parameter: str) -> Rejection:
+    message = f"Unsupported parameter: '{parameter}' is not supported with this model."
+    return Rejection(400, message, "unsupported_parameter")

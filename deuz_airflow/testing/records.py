@@ -1,0 +1,144 @@
+"""What the simulator is asked, what it is told to answer, and what it keeps."""
+
+import zlib
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from .wire import Rejection
+
+Outcome = Literal["succeeded", "truncated", "refused", "filtered", "errored", "expired", "cancelled"]
+ANSWERED = frozenset({"succeeded", "truncated", "refused", "filtered"})
+ATTACHMENT_TOKENS = 250
+
+
+class Answer(Struct, frozen=True):
+    """What an `answer` function returns to control more than the text. Whatever is left out is made up."""
+
+    text: Any = None
+    """A string, or a dict, list or pydantic model to be written as JSON."""
+    input_tokens: int | None = None
+    """Includes cache reads and writes, on every provider."""
+    output_tokens: int | None = None
+    """Includes reasoning, on every provider. A count given here is reported as it is, even above the cap."""
+    cached_input_tokens: int = 0
+    cache_write_tokens: int = 0
+    cache_write_long_tokens: int = 0
+    """The part of `cache_write_tokens` with the longer lifetime."""
+    reasoning_tokens: int = 0
+    outcome: Outcome = "succeeded"
+    status_code: int = 500
+    """The HTTP status of an `errored` request."""
+    error: str = "The server had an error while processing your request."
+    reason: str | None = None
+    """The provider's own word: Anthropic's refusal category, Gemini's block reason, or else the finish reason."""
+    draft: str | None = None
+    """An earlier message in the same reply, on OpenAI Responses."""
+    report_usage: bool = True
+
+
+class Settings(Struct, frozen=True):
+    """The part of a request body that rows usually share."""
+
+    api: Literal["responses", "chat", "messages", "generateContent"]
+    model: str
+    max_output_tokens: int | None = None
+    schema: dict[str, Any] | None = None
+    tool: str | None = None
+    """The name of a forced tool, whose input `schema` then describes."""
+    cache_mode: str | None = None
+    """`implicit` where the whole prompt is written to the cache unasked."""
+    cache_long: bool = False
+    smallest_cached_tokens: int = 1024
+
+
+class ModelRequest(Struct, gc=False):
+    """One request to a model, in a batch or direct."""
+
+    settings: Settings
+    raw_body: bytes = b"{}"
+    prompt: str = ""
+    """The text of all messages but the instructions, joined by line ends."""
+    instructions: str | None = None
+    attachments: int = 0
+    cache_prefix: str | None = None
+    rejection: Rejection | None = None
+    custom_id: str | None = None
+    batch_id: str | None = None
+    outcome: Outcome | Literal["pending"] = "pending"
+    text: str | None = None
+    """The answer, once there is one."""
+    billed: bool = False
+    cost_usd: Decimal = Decimal(0)
+
+    @property
+    def model(self) -> str:
+        return self.settings.model
+
+    @property
+    def schema(self) -> dict[str, Any] | None:
+        return self.settings.schema
+
+    @property
+    def tier(self) -> Literal["batch", "standard"]:
+        return "standard" if self.batch_id is None else "batch"
+
+    @property
+    def body(self) -> Any:
+        return msgspec.json.decode(self.raw_body)
+
+    @property
+    def prompt_tokens(self) -> int:
+        text = count_tokens(self.prompt) + count_tokens(self.instructions or "")
+        return max(1, text + self.attachments * ATTACHMENT_TOKENS)
+
+
+class Tokens(Struct, frozen=True, gc=False):
+    """Inclusive counts, as in `Answer`."""
+
+    input: int = 0
+    output: int = 0
+    cached: int = 0
+    written: int = 0
+    written_long: int = 0
+    reasoning: int = 0
+
+
+class Result(Struct, gc=False):
+    """An answer with every gap filled, ready for a host to put in its own shape."""
+
+    outcome: Outcome
+    id: str
+    at: int
+    model: str
+    answer: Answer = Answer()
+    text: str = ""
+    tokens: Tokens = Tokens()
+    error: Rejection | None = None
+
+
+@dataclass
+class File:
+    """An upload or a result file."""
+
+    id: str
+    host: str
+    account: str
+    name: str
+    purpose: str
+    size: int
+    created_at: float
+    expires_at: float
+    packed: bytes = field(repr=False)
+    """Compressed, so that the files of millions of rows fit in memory."""
+
+    @property
+    def content(self) -> bytes:
+        return zlib.decompress(self.packed)
+
+
+def count_tokens(text: str) -> int:
+    return (len(text.encode(errors="replace")) + 3) // 4

@@ -1,0 +1,141 @@
+"""Takes one HTTP call through routing, the key check, its handler and whatever faults are due."""
+
+import re
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+from email.utils import formatdate
+from functools import partial
+
+import msgspec
+
+from deuz_airflow.core.clock import WALL_CLOCK, Clock
+
+from .backend import Backend
+from .host import Host
+from .hosts.anthropic import ANTHROPIC, check_version
+from .hosts.gemini import GEMINI
+from .hosts.openai import AZURE, OPENAI
+from .hosts.openrouter import OPENROUTER
+from .switches import Cut, Failure, take
+from .wire import Call, Rejection, Response, json_response
+
+HOSTS = {host.name: host for host in (GEMINI, AZURE, OPENROUTER, OPENAI, ANTHROPIC)}
+MAIN_ACCOUNT = "main"
+
+_ROUTES = [
+    (host, method, re.compile(host.prefix + path), operation, handler)
+    for host in HOSTS.values()
+    for method, path, operation, handler in host.routes
+]
+
+
+class Router:
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.switches = backend.switches
+        self.calls: list[Call] = []
+        self.accounts: dict[str, str] = {}
+        """The account of each key besides `api_key`."""
+
+    @property
+    def clock(self) -> Clock:
+        return self.switches.clock or WALL_CLOCK
+
+    def latency(self, call: Call) -> float:
+        """How long the reply takes. The caller waits, since only it knows whether it may block."""
+        return self.switches.latency.get(call.operation, 0) if call.operation else 0
+
+    def handle(self, call: Call) -> Response:
+        host, effect = self._route(call)
+        call.host, call.at = host.name, self.backend.now()
+        self.calls.append(call)
+        if self.switches.on_call:
+            self.switches.on_call(call, "before")
+        with self.backend.lock:
+            failure = take(self.backend.faults, Failure, lambda fault: fault.operation == call.operation)
+        response = Response()
+        if failure is None or failure.after_effect:
+            response = self._respond(host, call, effect)
+        if failure:
+            response = _failed(host, failure)
+        elif call.operation == "download" and response.status == 200:
+            response = self._cut(response)
+        response.headers["date"] = formatdate(self.backend.now(), usegmt=True)
+        call.status = None if response.drop else response.status
+        if self.switches.on_call:
+            self.switches.on_call(call, "after")
+        if not self.switches.keep_requests:
+            call.body = b""
+        return response
+
+    def _route(self, call: Call) -> tuple[Host, Callable[[], Response]]:
+        if call.path.startswith("/signed/"):
+            call.operation = "download"
+            return OPENAI, partial(self._signed_download, call.path.removeprefix("/signed/"))
+        for host, method, pattern, operation, handler in _ROUTES:
+            # Both list their models under the same path.
+            if host is OPENAI and "anthropic-version" in call.headers:
+                continue
+            if method == call.method and (match := pattern.fullmatch(call.path)):
+                call.operation = operation
+                return host, partial(handler, self.backend, host, call, *match.groups())
+        return OPENAI, partial(_error, OPENAI, Rejection(404, f"Invalid URL ({call.method} {call.path})."))
+
+    def _respond(self, host: Host, call: Call, effect: Callable[[], Response]) -> Response:
+        try:
+            self._authenticate(host, call)
+            # A batch of no seconds stays open, and in the queue, until someone looks, unless memory is to be saved.
+            looks = call.operation not in ("upload", "create", "direct")
+            if looks or self.switches.batch_seconds or not self.switches.keep_requests:
+                with self.backend.lock:
+                    self.backend.catch_up()
+            with nullcontext() if call.operation == "direct" else self.backend.lock:
+                return effect()
+        except Rejection as rejection:
+            return _error(host, rejection)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            return _error(host, Rejection(400, f"The request body is not valid: {error}"))
+
+    def _authenticate(self, host: Host, call: Call) -> None:
+        if call.path.startswith("/signed/") or (host is GEMINI and "upload_id" in call.query):
+            return
+        key = next((call.headers[name] for name in host.key_headers if name in call.headers), "")
+        key = key.removeprefix("Bearer ")
+        account = MAIN_ACCOUNT if key == self.switches.api_key else self.accounts.get(key)
+        if account is None and self.switches.require_key:
+            if host is GEMINI:
+                raise Rejection(400 if key else 403, "API key not valid. Please pass a valid API key.")
+            raise Rejection(401, "Incorrect API key provided.")
+        call.account = account or MAIN_ACCOUNT
+        if host is ANTHROPIC:
+            check_version(call)
+
+    def _signed_download(self, ticket: str) -> Response:
+        content = self.backend.tickets.pop(ticket, None)
+        return Response(content) if isinstance(content, bytes) else Response(status=404)
+
+    def _cut(self, response: Response) -> Response:
+        with self.backend.lock:
+            cut = take(self.backend.faults, Cut)
+        if cut is None:
+            return response
+        body = response.body
+        end = body.rfind(b"\n", 0, len(body) // 2 + 1) + 1
+        if cut.where == "mid-line":
+            end += len(body[end:].partition(b"\n")[0]) // 2
+        if cut.content_length:
+            return replace(response, break_at=end)
+        return replace(response, body=body[:end], announce_length=False)
+
+
+def _error(host: Host, rejection: Rejection) -> Response:
+    return json_response(host.error_body(rejection), rejection.status)
+
+
+def _failed(host: Host, failure: Failure) -> Response:
+    response = _error(host, Rejection(failure.status, failure.message, failure.code))
+    response.drop = failure.drop
+    if failure.retry_after is not None:
+        response.headers["retry-after"] = f"{failure.retry_after:g}"
+    return response

@@ -1,0 +1,106 @@
+"""Everything about the simulator that a test can set, in the constructor or while it runs."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
+
+from deuz_airflow.core.clock import Clock
+
+from .records import ModelRequest
+from .wire import Call, Operation
+
+DamageKind = Literal["corrupt", "null-id", "unknown-id", "repeated", "extra", "missing", "status-zero", "two-messages"]
+
+
+@dataclass(eq=False, repr=False)
+class Switches:
+    """docs/testing.md describes each of these."""
+
+    answer: Callable[[ModelRequest], Any] | None = None
+    clock: Clock | None = None
+    seed: int = 0
+    batch_seconds: float = 0
+    port: int = 0
+    api_key: str = "simulated-key"
+    require_key: bool = True
+    keep_requests: bool = True
+    prices: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    deployments: Mapping[str, str] = field(default_factory=dict)
+    missing_models: Collection[str] = ()
+
+    max_requests: int | None = None
+    max_bytes: int | None = None
+    storage_bytes: int | None = None
+    queue_tokens: int | None = None
+    queue_requests: int | None = None
+    queue_batches: int | None = None
+    queue_taken: float = 0
+    credit_rows: int | None = None
+
+    finalizing_seconds: float = 0
+    cancelling_seconds: float = 0
+    rows_while_cancelling: int = 0
+    latency: Mapping[Operation, float] = field(default_factory=dict)
+    clock_skew: float = 0
+    listing_delay: float = 0
+    listing_order: Literal["newest", "oldest", "shuffled"] = "newest"
+    page_size: int | None = None
+    elsewhere: Collection[Literal["results_url", "redirect", "upload"]] = ()
+    lying_counts: bool = False
+    empty_file_ids: bool = False
+    omit_unfinished: bool = False
+    gemini_long_names: bool = True
+    gemini_inline_results: bool = False
+    gemini_keeps_cancelled: bool = True
+    on_call: Callable[[Call, Literal["before", "after"]], object] | None = None
+
+    def __post_init__(self) -> None:
+        """Where `Simulator` sets itself up, since the generated constructor is its own."""
+
+
+@dataclass
+class Fault:
+    times: int | None
+    """How often it is still to happen. None is for ever."""
+
+
+@dataclass
+class Failure(Fault):
+    operation: Operation
+    status: int
+    after_effect: bool
+    drop: bool
+    retry_after: float | None
+    message: str
+    code: str | None
+
+
+@dataclass
+class Cut(Fault):
+    where: Literal["mid-line", "line-end"]
+    content_length: bool
+
+
+@dataclass
+class Damage(Fault):
+    kind: DamageKind
+    prompt: str | None
+
+
+@dataclass
+class Stall(Fault):
+    fraction: float
+    then: Literal["expired", "failed"] | None
+
+
+F = TypeVar("F", bound=Fault)
+
+
+def take(faults: Iterable[Fault], kind: type[F], applies: Callable[[F], bool] = lambda _: True) -> F | None:
+    """The oldest fault of a kind that applies and is not used up. It counts as having happened once more."""
+    for fault in faults:
+        if isinstance(fault, kind) and fault.times != 0 and applies(fault):
+            if fault.times is not None:
+                fault.times -= 1
+            return fault
+    return None
