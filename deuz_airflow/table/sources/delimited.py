@@ -48,9 +48,12 @@ class _Parser:
         self._names = column_names(layout.rows, layout.header, file.url)
         self._positions = [str(position) for position in range(layout.width)]
         self._first_line = 1
-        edge = re.escape(layout.delimiter) + r"\r\n"
+        delimiter = re.escape(layout.delimiter)
+        edge = rf"{delimiter}\r\n"
+        cell_start = rf"(?:(?<![^{edge}])|(?<={delimiter} ))" if layout.spaced else rf"(?<![^{edge}])"
+        self._quoted_or_space = re.compile(rf'({cell_start}{_QUOTED}")|(?<={delimiter}) ')
         # Text without quotes, a whole quoted cell, or a quote in the middle of a bare cell, which is just a character.
-        self._sound = re.compile(rf'(?:[^"]+|(?<![^{edge}]){_QUOTED}"(?= *(?:[{edge}]|\Z))|(?<=[^{edge}])")*')
+        self._sound = re.compile(rf'(?:[^"]+|{cell_start}{_QUOTED}"(?= *(?:[{edge}]|\Z))|(?!{cell_start})")*')
         self.schema = pa.schema([(name, pa.string()) for name in self._names.values()])
 
     def batches(self, first_block: str) -> Iterator[pa.RecordBatch]:
@@ -59,6 +62,8 @@ class _Parser:
         block = first_block[self._layout.data_start :]
         while block:
             block += self._rest_of_row(block)
+            if self._layout.spaced:
+                block = self._quoted_or_space.sub(r"\1", block)
             yield from self._tidy(self._parse(block)).to_batches()
             self._first_line += _line_breaks(block)
             block = read_block(self._text, self._file)
@@ -117,7 +122,9 @@ class _Parser:
 
     def _tidy(self, table: pa.Table) -> pa.Table:
         """Drops blank rows, and the empty columns that have no name."""
-        filled = [pc.match_substring_regex(column, r"\S") for column in table.columns]
+        filled = [
+            pc.and_not(pc.binary_length(column).cast("bool"), pc.utf8_is_space(column)) for column in table.columns
+        ]
         for position, cells in enumerate(filled):
             if position not in self._names and pc.any(cells).as_py():
                 raise unnamed_column(position, table[position].filter(cells)[0].as_py(), self._file.url)

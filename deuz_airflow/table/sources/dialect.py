@@ -27,6 +27,8 @@ class Layout:
     """The header's place among them."""
     data_start: int
     """The offset of the first character below the header."""
+    spaced: bool
+    """Whether a space follows each delimiter, as in `id, text`."""
 
     @property
     def body(self) -> list[list[str]]:
@@ -69,28 +71,30 @@ def find_layout(text: str, where: str) -> Layout | None:
     return layout
 
 
-def _read_with(delimiter: str, text: str, start: int = 0) -> Layout | None:
+def _read_with(delimiter: str, text: str, start: int = 0, spaced: bool = False) -> Layout | None:
     sample = io.StringIO(text[start : start + SAMPLE_CHARS], newline="")
     rows, ends = [], []
-    for row in islice(csv.reader(sample, delimiter=delimiter), SAMPLE_ROWS):
+    for row in islice(csv.reader(sample, delimiter=delimiter, skipinitialspace=spaced), SAMPLE_ROWS):
         if sample.tell() < SAMPLE_CHARS:  # Otherwise the row may be cut short.
             rows.append(row)
             ends.append(start + sample.tell())
     if not any(map(filled, rows)):
         return None
     header = find_header(rows)
-    return Layout(delimiter, rows, header, ends[header])
+    later_names = [name for name in rows[header][1:] if name]
+    if not spaced and later_names and all(name.startswith(" ") for name in later_names):
+        return _read_with(delimiter, text, start, spaced=True)
+    return Layout(delimiter, rows, header, ends[header], spaced)
 
 
 def _has_undivided_title(layout: Layout) -> bool:
     """Whether what was taken for a title could as well be the start of a single column."""
     above = layout.rows[: layout.header]
-    return layout.has_title and all(len(row) <= 1 for row in above) and bool(filled(above[-1]))
+    return layout.has_title and all(len(row) <= 1 for row in above) and (layout.spaced or bool(filled(above[-1])))
 
 
 def _splits_prose(layout: Layout) -> bool:
-    spaced = all(cell.startswith(" ") for cell in layout.rows[layout.header][1:])
-    return _has_undivided_title(layout) and spaced and not layout.is_even
+    return _has_undivided_title(layout) and layout.spaced and not layout.is_even
 
 
 def _refuse_if_ambiguous(layout: Layout, where: str) -> None:
@@ -98,11 +102,11 @@ def _refuse_if_ambiguous(layout: Layout, where: str) -> None:
         return
     first = next(row[0].strip() for row in layout.rows if filled(row))
     header = layout.rows[layout.header]
-    if " " not in first or all(cell.startswith(" ") for cell in header[1:]):
+    if " " not in first or layout.spaced or not layout.body or not layout.is_even:
         raise BatchError(
             f"Cannot tell whether {first[:60]!r} in {where} is a title above the header "
             f"{layout.delimiter.join(header)[:60]!r}, or the name of a single column. "
-            "Remove the title or put a blank line under it; or put the single column's cells in quotes."
+            "Remove the title, or put the single column's cells in quotes."
         )
 
 

@@ -31,12 +31,18 @@ def find_header(rows: Sample) -> int:
         lone_cells = all(len(title) == 1 and title[0] <= cells[0] for title in above)
         set_apart = used[place - 1][0] < number - 1
         table_follows = 2 * sum(len(row) > max(map(len, above)) for row in below) >= len(below)
-        if (lone_cells or set_apart) and table_follows:
+        if (set_apart or (lone_cells and not _is_half_named(rows[used[0][0]]))) and table_follows:
             return number
     return used[0][0]
 
 
+def _is_half_named(row: Sequence[str]) -> bool:
+    """One word over two columns is more likely a header with a name missing than a title."""
+    return len(row) == 2 and len(" ".join(row).split()) == 1
+
+
 def _reads_as_names(row: Sequence[str]) -> bool:
+    """A row that starts with a number or a date is data."""
     first = row[filled(row)[0]]
     return bool(re.search(r"[^\W\d]|#", first))
 

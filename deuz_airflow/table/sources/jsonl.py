@@ -33,4 +33,6 @@ def _parse(line: str, number: int, file: Location) -> dict[str, Any]:
         if isinstance(row, dict):
             return row
         problem = "is not a JSON object"
+    if line.lstrip().startswith("["):
+        problem = "starts a JSON array"
     raise BatchError(f"Line {number} of {file.url} {problem}. JSON Lines has one whole {{...}} object on each line.")

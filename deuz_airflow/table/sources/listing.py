@@ -1,6 +1,7 @@
 """Which files a path, a folder or a glob stands for."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from glob import has_magic
 from itertools import takewhile
@@ -37,7 +38,7 @@ class Listing:
         found: set[str] = set()
         for match, info in (fs.glob(path, detail=True) if self.is_glob else {path: fs.info(path)}).items():
             if not self._hides(match):
-                found.update(fs.find(match) if info["type"] == "directory" else [match])
+                found.update(self._walk(match) if info["type"] == "directory" else [match])
         # An object store may list a folder's marker, which ends in a slash.
         names = sorted(name for name in found if not name.endswith("/") and not self._hides(name))
         if not names:
@@ -59,6 +60,15 @@ class Listing:
         """The `key=value` folders between the root and the file."""
         pairs = [folder.split("=", 1) for folder in self._below(file.path)[:-1] if "=" in folder]
         return {unquote(key): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value) for key, value in pairs}
+
+    def _walk(self, folder: str) -> Iterator[str]:
+        fs = self.location.fs
+        for name, info in fs.find(folder, detail=True).items():
+            # fsspec lists a link to a folder as if it were a file.
+            if info.get("islink") and fs.isdir(name) and not self._hides(name):
+                yield from self._walk(name)
+            else:
+                yield name
 
     def _below(self, path: str) -> list[str]:
         return path.removeprefix(self.root).split("/")[1:]

@@ -18,6 +18,7 @@ from deuz_airflow.table.sources.batches import CHUNK_ROWS, MAX_BATCH_BYTES, Rows
 from deuz_airflow.table.sources.values import ColumnType, plain_column, valid_text
 
 MAX_COLUMNS = 10_000
+_NO_KEYS = "\0"
 
 Columns = Mapping[str, Sequence[Any]]
 
@@ -31,17 +32,14 @@ def _chunks(rows: Iterator[Any]) -> Iterator[Columns]:
         for kind in set(map(type, chunk)):
             if not issubclass(kind, Mapping):
                 raise BatchError(f"Each row of the source must be a dict such as {{'text': ...}}, not {kind.__name__}.")
-        yield to_columns(chunk)
+        yield _to_columns(chunk)
 
 
-def to_columns(rows: Sequence[Mapping[Any, Any]]) -> dict[str, Sequence[Any]]:
+def _to_columns(rows: Sequence[Mapping[Any, Any]]) -> dict[str, Sequence[Any]]:
     keys = dict.fromkeys(chain.from_iterable(rows))
     _check_width(len(keys))
     # Rows without any key are rows still, and have to be counted by something.
     return {valid_text(str(key)): [row.get(key) for row in rows] for key in keys} or {_NO_KEYS: [None] * len(rows)}
-
-
-_NO_KEYS = "\0"
 
 
 def _check_width(columns: int) -> None:

@@ -14,7 +14,9 @@ from deuz_airflow.core.errors import BatchError
 from deuz_airflow.table.environment import Location
 from deuz_airflow.table.sources.batches import CHUNK_ROWS, Rows
 from deuz_airflow.table.sources.header import (
+    MAX_TITLE_ROWS,
     SAMPLE_ROWS,
+    Sample,
     column_names,
     filled,
     find_header,
@@ -45,8 +47,8 @@ def _first_table(sheets: list[Any], file: Location) -> Rows:
     samples = {sheet: sample for sheet in sheets if any(map(filled, sample := list(islice(_rows(sheet), SAMPLE_ROWS))))}
     if not samples:
         return Rows(pa.schema([]), [])
-    # A cover sheet with a note on it is not the table.
-    sheet = next((sheet for sheet, sample in samples.items() if sum(map(any, sample)) > 1), next(iter(samples)))
+    fullest = max(samples, key=lambda sheet: sum(len(filled(row)) for row in samples[sheet]))
+    sheet = next(sheet for sheet, sample in samples.items() if sheet is fullest or not _is_cover(sample))
     sample = samples[sheet]
     where = f"sheet {sheet.title!r} of {file.url}"
     header = find_header(sample)
@@ -65,6 +67,12 @@ def _first_table(sheets: list[Any], file: Location) -> Rows:
             yield pa.record_batch(columns, schema=schema)
 
     return Rows(schema, batches())
+
+
+def _is_cover(sample: Sample) -> bool:
+    """Whether a sheet holds just a few lines of notes."""
+    widths = [len(cells) for row in sample if (cells := filled(row))]
+    return len(widths) <= MAX_TITLE_ROWS and max(widths) == 1
 
 
 def _rows(sheet: Any) -> Iterator[list[str]]:
