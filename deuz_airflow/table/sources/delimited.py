@@ -58,8 +58,10 @@ class _Parser:
 
     def batches(self, first_block: str) -> Iterator[pa.RecordBatch]:
         report_title(self._layout.rows, self._layout.header, self._file.url)
-        self._first_line += _line_breaks(first_block[: self._layout.data_start])
-        block = first_block[self._layout.data_start :]
+        head, block = first_block[: self._layout.data_start], first_block[self._layout.data_start :]
+        if (opened := self._first_unsound(head)) is not None:
+            raise self._bad_quote(head, opened)
+        self._first_line += _line_breaks(head)
         while block:
             block += self._rest_of_row(block)
             if self._layout.spaced:
@@ -81,7 +83,10 @@ class _Parser:
             if (unsound := self._first_unsound(rest)) is None:
                 return "".join(lines)
             rest = rest[unsound:]
-        raise BatchError(
+        raise self._bad_quote(block, opened)
+
+    def _bad_quote(self, block: str, opened: int) -> BatchError:
+        return BatchError(
             f"{self._place(block, opened)} opens a quote that does not close at the end of its cell: "
             f'{block[opened : opened + 60]!r}. Put the whole cell in quotes, and double each quote inside it ("").'
         )

@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
+from deuz_airflow.core.errors import BatchError
 from deuz_airflow.table.sources.batches import CHUNK_ROWS, Rows
 from deuz_airflow.table.sources.values import ColumnType, plain_column, valid_text
 
@@ -14,6 +15,8 @@ def read_frame(frame: pd.DataFrame, limit: int | None) -> Rows:
     frame = frame.iloc[:limit]
     columns = [(_name(label), series.array) for label, series in frame.items()]
     columns = _index_columns(frame.index, {name for name, _ in columns}) + columns
+    if len(frame) and not columns:
+        raise BatchError("The source DataFrame has rows but no columns. Check what selects them.")
     converters = [(_converter(values), values) for _, values in columns]
 
     def batch(start: int, stop: int) -> pa.RecordBatch:

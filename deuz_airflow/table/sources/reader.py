@@ -53,7 +53,14 @@ def open_source(
             rows = _read_object(source, limit, cleanup)
         check_names(rows.schema.names, "the source")
         schema = storable(rows.schema)
-        yield Source(schema, even_batches(rows.batches, schema, limit), files, listing)
+        yield Source(schema, _batches(rows, schema, limit), files, listing)
+
+
+def _batches(rows: Rows, schema: pa.Schema, limit: int | None) -> Iterator[pa.RecordBatch]:
+    try:
+        yield from even_batches(rows.batches, schema, limit)
+    except (pa.ArrowException, OSError) as error:
+        raise BatchError(f"Cannot read the source to its end: {error}. Check what produces its rows.") from error
 
 
 def _path_of(source: Any) -> Any:
