@@ -1,4 +1,6 @@
+from .core.batches import BatchStatus as BatchStatus
 from .core.budget import Budget as Budget
+from .core.client import BatchClient as BatchClient
 from .core.errors import AuthenticationError as AuthenticationError
 from .core.errors import BadRequestError as BadRequestError
 from .core.errors import BatchError as BatchError
