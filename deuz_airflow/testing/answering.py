@@ -1,15 +1,83 @@
-"""From what the `answer` function returned to a complete result: text, outcome and token counts."""
+"""The simulated models: from a request to its text, outcome, token counts and cost."""
 
+import threading
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic_core import to_json
 
+from . import billing
+from .host import Host
 from .invent import invent
 from .records import ANSWERED, Answer, ModelRequest, Result, Tokens, count_tokens
+from .switches import Switches
 from .wire import Rejection
 
+_BILLED_REFUSALS = ("bio", "frontier_llm", "reasoning_extraction")
 
-def fill(result: Result, request: ModelRequest, seed: int, cache: set[int]) -> None:
+
+class Models:
+    def __init__(self, switches: Switches) -> None:
+        self.switches = switches
+        self.answer_error: Exception | None = None
+        """The first thing that the user's `answer` function raised."""
+        self._cache: set[int] = set()
+        self._lock = threading.Lock()
+
+    def run(
+        self, host: Host, request: ModelRequest, reply_id: str, priced_at: float, answer: Answer | None = None
+    ) -> Result:
+        """Answer and price one request. With an `answer` given, it is not the user's to answer or to pay for."""
+        switches = self.switches
+        model = switches.deployments.get(request.model, request.model) if host.name == "azure" else request.model
+        result = Result("errored", reply_id, int(priced_at), model)
+        result.error = request.rejection or self.missing(host, request.model)
+        if result.error is None:
+            try:
+                result.answer = answer or self._ask(request)
+                result.outcome = result.answer.outcome
+                _fill(result, request, switches.seed, self._cache)
+            except Exception as error:
+                self.answer_error = self.answer_error or error
+                result.outcome, result.error = "errored", Rejection(400, f"The answer function failed: {error!r}")
+        if result.outcome in ANSWERED and answer is None and not self._take_credit():
+            result = Result("errored", result.id, result.at, model, error=Rejection(*host.no_credit))
+        request.outcome = result.outcome
+        if result.outcome in ANSWERED:
+            request.text = result.text
+            silent_refusal = host.name == "anthropic" and result.outcome in ("refused", "filtered") and not result.text
+            request.billed = not silent_refusal or result.answer.reason in _BILLED_REFUSALS
+        if request.billed:
+            rates = self._own_rates(host, request) if switches.prices else None
+            batch = request.batch_id is not None
+            request.cost_usd = billing.cost_usd(host.name, model, result.tokens, batch=batch, at=priced_at, rates=rates)
+        return result
+
+    def missing(self, host: Host, model: str) -> Rejection | None:
+        if host.name == "azure" and self.switches.deployments and model not in self.switches.deployments:
+            return Rejection(404, f"The API deployment '{model}' does not exist.", "DeploymentNotFound")
+        if model in self.switches.missing_models:
+            return Rejection(404, f"The model '{model}' does not exist.", "model_not_found")
+        return None
+
+    def _own_rates(self, host: Host, request: ModelRequest) -> Mapping[str, float] | None:
+        prefix = "openai-chat" if (host.name, request.settings.api) == ("openai", "chat") else host.name
+        prices = self.switches.prices
+        return (prices.get(f"{prefix}:{request.model}") or prices.get(request.model, {})).get(request.tier)
+
+    def _ask(self, request: ModelRequest) -> Answer:
+        given = self.switches.answer(request) if self.switches.answer else None
+        return given if isinstance(given, Answer) else Answer(given)
+
+    def _take_credit(self) -> bool:
+        with self._lock:
+            left = self.switches.credit_rows
+            if left:
+                self.switches.credit_rows = left - 1
+            return left != 0
+
+
+def _fill(result: Result, request: ModelRequest, seed: int, cache: set[int]) -> None:
     """Complete `result` from its `answer`. `cache` holds the hashes of the prompt prefixes written so far."""
     answer = result.answer
     if answer.outcome == "errored":

@@ -1,4 +1,4 @@
-"""What stands behind every provider's API: files, batches, the queue, the models and the bill."""
+"""What stands behind every provider's API: files, batches and the queue."""
 
 import itertools
 import random
@@ -12,15 +12,13 @@ import msgspec
 
 from deuz_airflow.core.clock import WALL_CLOCK
 
-from . import billing
-from .answering import fill
+from .answering import Models
 from .batch import Batch, State
 from .host import Host
 from .records import ANSWERED, Answer, File, ModelRequest, Outcome, Result
 from .switches import Damage, DamageKind, Fault, Stall, Switches, take
 from .wire import Call, Rejection, Response
 
-_BILLED_REFUSALS = ("bio", "frontier_llm", "reasoning_extraction")
 _ID_STEP = 0x9E3779B97F4A7C15F39CC0605CEDC835
 
 
@@ -38,9 +36,8 @@ class Backend:
         """What each URL that needs no key stands for: an upload under way, or a download."""
         self.direct_usd = Decimal(0)
         self.other_url = "http://localhost:0"
-        self.answer_error: Exception | None = None
+        self.models = Models(switches)
         self._open: list[Batch] = []
-        self._cache: set[int] = set()
         self._random = random.Random(switches.seed)
         self._ids = itertools.count(self._random.getrandbits(127), _ID_STEP)
         self._catching_up = False
@@ -184,7 +181,7 @@ class Backend:
             batch.counts[outcome] += not gemini
             if not (gemini or self.switches.omit_unfinished or (lost and batch.host.has_error_file)):
                 result = Result(outcome, self.new_id(), 0, batch.model, error=Rejection(500, "The batch failed."))
-                self._write(batch, request, result, None)
+                batch.write(request, result, None)
         batch.output = self._keep(batch, "output", batch.lines)
         batch.errors = self._keep(batch, "error", batch.error_lines)
         if not self.switches.keep_requests:
@@ -209,7 +206,7 @@ class Backend:
     # Requests
 
     def direct(self, host: Host, request: ModelRequest) -> Result:
-        result = self._run(host, request, self.now(), None)
+        result = self.models.run(host, request, self.new_id(), self.now())
         with self.lock:
             self.direct_usd += request.cost_usd
             if self.switches.keep_requests:
@@ -223,7 +220,7 @@ class Backend:
         answer = Answer() if batch.foreign else None
         if damage == "status-zero":
             answer = Answer(outcome="errored", status_code=0)
-        result = self._run(batch.host, request, batch.created_at, answer)
+        result = self.models.run(batch.host, request, self.new_id(), batch.created_at, answer)
         if damage == "two-messages":
             result.answer = msgspec.structs.replace(result.answer, draft=result.text[: len(result.text) // 2])
         batch.done += 1
@@ -231,7 +228,7 @@ class Backend:
         batch.input_tokens += result.tokens.input
         batch.output_tokens += result.tokens.output
         batch.cost_usd += request.cost_usd
-        self._write(batch, request, result, damage)
+        batch.write(request, result, damage)
 
     def _damage(self, batch: Batch, request: ModelRequest) -> DamageKind | None:
         def applies(fault: Damage) -> bool:
@@ -242,62 +239,6 @@ class Backend:
 
         fault = take(self.faults, Damage, applies)
         return fault.kind if fault else None
-
-    def _write(self, batch: Batch, request: ModelRequest, result: Result, damage: DamageKind | None) -> None:
-        ids = [request.custom_id]
-        if damage:
-            stray = f"stray-{result.id[:8]}"
-            spoilt: dict[str, list[str | None]] = {"missing": [], "null-id": [None], "unknown-id": [stray]}
-            ids = (spoilt | {"repeated": ids * 2, "extra": [*ids, stray]}).get(damage, ids)
-        lines = batch.error_lines if batch.host.has_error_file and result.outcome not in ANSWERED else batch.lines
-        for custom_id in ids:
-            line = msgspec.json.encode(batch.host.line(request, result, custom_id))
-            lines.append(line[: len(line) // 2] if damage == "corrupt" else line)
-
-    def _run(self, host: Host, request: ModelRequest, priced_at: float, answer: Answer | None) -> Result:
-        """Answer and price one request. With an `answer` given, it is not the user's to answer or to pay for."""
-        switches = self.switches
-        model = switches.deployments.get(request.model, request.model) if host.name == "azure" else request.model
-        result = Result("errored", self.new_id(), int(priced_at), model)
-        result.error = request.rejection or self.model_error(host, request.model)
-        if result.error is None:
-            try:
-                result.answer = answer or self._ask(request)
-                result.outcome = result.answer.outcome
-                fill(result, request, switches.seed, self._cache)
-            except Exception as error:
-                self.answer_error = self.answer_error or error
-                result.outcome, result.error = "errored", Rejection(400, f"The answer function failed: {error!r}")
-        if result.outcome in ANSWERED and answer is None and not self._take_credit():
-            result = Result("errored", result.id, result.at, model, error=Rejection(*host.no_credit))
-        request.outcome = result.outcome
-        if result.outcome in ANSWERED:
-            request.text = result.text
-            silent_refusal = host.name == "anthropic" and result.outcome in ("refused", "filtered") and not result.text
-            request.billed = not silent_refusal or result.answer.reason in _BILLED_REFUSALS
-        if request.billed:
-            rates = switches.prices.get(request.model) or switches.prices.get(model)
-            batch = request.batch_id is not None
-            request.cost_usd = billing.cost_usd(host.name, model, result.tokens, batch=batch, at=priced_at, rates=rates)
-        return result
-
-    def model_error(self, host: Host, model: str) -> Rejection | None:
-        if host.name == "azure" and self.switches.deployments and model not in self.switches.deployments:
-            return Rejection(404, f"The API deployment '{model}' does not exist.", "DeploymentNotFound")
-        if model in self.switches.missing_models:
-            return Rejection(404, f"The model '{model}' does not exist.", "model_not_found")
-        return None
-
-    def _ask(self, request: ModelRequest) -> Answer:
-        given = self.switches.answer(request) if self.switches.answer else None
-        return given if isinstance(given, Answer) else Answer(given)
-
-    def _take_credit(self) -> bool:
-        with self.lock:
-            left = self.switches.credit_rows
-            if left:
-                self.switches.credit_rows = left - 1
-            return left != 0
 
 
 def _visible(batch: Batch, call: Call) -> bool:

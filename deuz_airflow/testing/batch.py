@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any, Literal
 
+import msgspec
+
 from .host import Host
-from .records import File, ModelRequest
-from .switches import Stall, Switches
+from .records import ANSWERED, File, ModelRequest, Result
+from .switches import DamageKind, Stall, Switches
 
 State = Literal["validating", "running", "finalizing", "cancelling", "completed", "cancelled", "expired", "failed"]
 
@@ -71,6 +73,21 @@ class Batch:
             finalized = now >= self.created_at + switches.batch_seconds + switches.finalizing_seconds
             return rows, "completed" if finalized else "finalizing"
         return rows, "expired" if now >= stops_at else "running"
+
+    def write(self, request: ModelRequest, result: Result, damage: DamageKind | None) -> None:
+        ids = [request.custom_id]
+        if damage:
+            stray = f"stray-{result.id[:8]}"
+            spoilt: dict[str, list[str | None]] = {"missing": [], "null-id": [None], "unknown-id": [stray]}
+            ids = (spoilt | {"repeated": ids * 2, "extra": [*ids, stray]}).get(damage, ids)
+        lines = self.error_lines if self.host.has_error_file and result.outcome not in ANSWERED else self.lines
+        for custom_id in ids:
+            line = msgspec.json.encode(self.host.line(request, result, custom_id))
+            if damage == "corrupt":
+                line = line[: len(line) // 2]
+                # Inline results sit in one JSON document, which has to stay readable.
+                line = msgspec.json.encode(line.decode(errors="ignore")) if self.details.get("inline") else line
+            lines.append(line)
 
     def shown_counts(self, switches: Switches) -> tuple[int, int]:
         """Succeeded and failed rows, as the provider tells it."""

@@ -13,13 +13,20 @@ from .records import Tokens
 Rates = tuple[tuple[str, float], ...]
 
 _PRICE_LISTS = {"azure": "openai", "gemini": "google"}
+_RATE_NAMES = {
+    "input": "input_mtok",
+    "output": "output_mtok",
+    "cached_input": "cache_read_mtok",
+    "cache_write": "cache_write_mtok",
+    "cache_write_long": "cache_write_1h_mtok",
+}
 _DAY = 86_400
 
 
 def cost_usd(
     host: str, model: str, tokens: Tokens, *, batch: bool, at: float, rates: Mapping[str, float] | None
 ) -> Decimal:
-    """What one request costs. A model with no known price is free."""
+    """What one request costs. `rates` are the user's own for this tier. A model with no known price is free."""
     return _cost(host, model, tokens, batch, int(at // _DAY), tuple(rates.items()) if rates else None)
 
 
@@ -27,7 +34,7 @@ def cost_usd(
 def _cost(host: str, model: str, tokens: Tokens, batch: bool, day: int, rates: Rates | None) -> Decimal:
     price, share = _price(host, model, batch, day, rates)
     # genai-prices has no rate for OpenAI's 12-hour cache writes, which cost twice the plain input.
-    doubled = tokens.written_long if host in ("openai", "azure") else 0
+    doubled = tokens.written_long if host in ("openai", "azure") and not rates else 0
     usage = Usage(
         input_tokens=tokens.input,
         output_tokens=tokens.output,
@@ -47,7 +54,7 @@ def _price(host: str, model: str, batch: bool, day: int, rates: Rates | None) ->
     """The price list, and the share of it that is charged."""
     share = Decimal("0.5") if batch else Decimal(1)
     if rates:
-        return ModelPrice(**{name: Decimal(str(rate)) for name, rate in rates}), share
+        return ModelPrice(**{_RATE_NAMES[name]: Decimal(str(rate)) for name, rate in rates}), Decimal(1)
 
     def listed(processing: str) -> ModelPrice:
         return calc_price(

@@ -11,16 +11,16 @@ from functools import lru_cache
 from typing import Any
 
 import msgspec
-from rstr import Rstr
+from rstr.xeger import Xeger
 
 from .records import ModelRequest
 
 _WORDS = "amber brisk calm delta ember fern grove harbor iris jade kelp lunar maple north olive pine".split()  # noqa: SIM905
 _DEEPEST_OPTIONAL = 4
 """Below this depth only what is required is filled in, which ends a recursive schema."""
-_STATED_BOUND = re.compile(
-    r"\b(minimum|maximum|exclusiveMinimum|exclusiveMaximum|multipleOf|minLength|maxLength|minItems|maxItems)"
-    r"\W+?(-?\d+(?:\.\d+)?(?:e[-+]?\d+)?)"
+_STATED_RULE = re.compile(
+    r"\b(minimum|maximum|exclusiveM(?:in|ax)imum|multipleOf|(?:min|max)(?:Length|Items)|pattern|format): "
+    r'(-?(?:0|[1-9]\d*)(?:\.\d+)?(?:e[-+]?\d+)?|"(?:[^"\\]|\\["\\/bfnrt])*")'
 )
 
 
@@ -40,9 +40,10 @@ def resolve(root: dict[str, Any], ref: str) -> Any:
 
 
 @lru_cache(maxsize=1024)
-def _stated_bounds(description: str) -> dict[str, Any]:
-    """Bounds that a provider does not accept are moved into the description, where a model still heeds them."""
-    return {name: json.loads(number) for name, number in _STATED_BOUND.findall(description)}
+def _stated_rules(description: str) -> dict[str, Any]:
+    """Rules that a provider does not accept are moved into the description, where a model still heeds them."""
+    rules = {name: json.loads(rule, strict=False) for name, rule in _STATED_RULE.findall(description)}
+    return {name: rule for name, rule in rules.items() if isinstance(rule, str) == (name in ("pattern", "format"))}
 
 
 class _Writer:
@@ -63,7 +64,7 @@ class _Writer:
         if not isinstance(schema, dict):
             return self.words(1)
         if "description" in schema:
-            schema = _stated_bounds(schema["description"]) | schema
+            schema = _stated_rules(schema["description"]) | schema
         if "$ref" in schema:
             return self.value(resolve(self.root, schema["$ref"]), depth)
         if "const" in schema:
@@ -75,7 +76,9 @@ class _Writer:
         branches = schema.get("anyOf") or schema.get("oneOf")
         if isinstance(schema.get("type"), list):
             branches = [schema | {"type": kind} for kind in schema["type"]]
-        return self.value(self.branch(branches, depth), depth) if branches else self.typed(schema, depth)
+        if not branches:
+            return self.typed(schema, depth)
+        return self.value(_stated_rules(schema.get("description", "")) | self.branch(branches, depth), depth)
 
     def typed(self, schema: dict[str, Any], depth: int) -> Any:
         match schema.get("type", "object" if "properties" in schema else "string").lower():
@@ -149,7 +152,7 @@ class _Writer:
         if "format" in schema and (formatted := self.formatted(schema["format"])):
             return formatted
         if "pattern" in schema:
-            return Rstr(random.Random(self.roll(2**32))).xeger(schema["pattern"])
+            return Xeger(random.Random(self.roll(2**32))).xeger(schema["pattern"])
         text = self.words(2 + self.roll(5))
         return text.ljust(schema.get("minLength", 0), ".")[: schema.get("maxLength")]
 

@@ -49,7 +49,8 @@ class Router:
     def handle(self, call: Call) -> Response:
         host, effect = self._route(call)
         call.host, call.at = host.name, self.backend.now()
-        self.calls.append(call)
+        if self.switches.keep_requests or call.operation != "direct":
+            self.calls.append(call)
         if self.switches.on_call:
             self.switches.on_call(call, "before")
         with self.backend.lock:
@@ -74,8 +75,7 @@ class Router:
             call.operation = "download"
             return OPENAI, partial(self._signed_download, call.path.removeprefix("/signed/"))
         for host, method, pattern, operation, handler in _ROUTES:
-            # Both list their models under the same path.
-            if host is OPENAI and "anthropic-version" in call.headers:
+            if _meant_for_another(host, call):
                 continue
             if method == call.method and (match := pattern.fullmatch(call.path)):
                 call.operation = operation
@@ -127,6 +127,13 @@ class Router:
         if cut.content_length:
             return replace(response, break_at=end)
         return replace(response, body=body[:end], announce_length=False)
+
+
+def _meant_for_another(host: Host, call: Call) -> bool:
+    """Three vendors share paths such as /v1/models, and only the headers tell their clients apart."""
+    if host is GEMINI:
+        return call.path.startswith("/v1/") and "x-goog-api-key" not in call.headers
+    return host is OPENAI and "anthropic-version" in call.headers
 
 
 def _error(host: Host, rejection: Rejection) -> Response:

@@ -80,7 +80,7 @@ class Server(uvicorn.Server):
             if response.drop or response.break_at is not None:
                 # ASGI has no way to hang up, so this reaches for uvicorn's connection.
                 for connection in list(self.server_state.connections):
-                    if connection.client == scope["client"]:
+                    if connection.transport.get_extra_info("peername") == scope["client"]:
                         connection.transport.close()
                 await receive()
 

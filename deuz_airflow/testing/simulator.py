@@ -45,7 +45,7 @@ class Simulator(Switches):
         if self._server:
             self._server.stop()
             self._server = None
-        error, self._backend.answer_error = self._backend.answer_error, None
+        error, self._backend.models.answer_error = self._backend.models.answer_error, None
         if error:
             raise error
 
@@ -104,7 +104,7 @@ class Simulator(Switches):
         message: str = "The simulator was told to fail this call.",
         code: str | None = None,
     ) -> None:
-        """Answer the next calls of a kind with an error, or `drop` them. With `after_effect` they still do their work."""
+        """Answer the next calls of a kind with an error, or `drop` them. With `after_effect` they still happen."""
         _check_choice(operation, Operation)
         self._backend.faults.append(Failure(times, operation, status, after_effect, drop, retry_after, message, code))
 

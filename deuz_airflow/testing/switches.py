@@ -24,7 +24,7 @@ class Switches:
     api_key: str = "simulated-key"
     require_key: bool = True
     keep_requests: bool = True
-    prices: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    prices: Mapping[str, Mapping[str, Mapping[str, float]]] = field(default_factory=dict)
     deployments: Mapping[str, str] = field(default_factory=dict)
     missing_models: Collection[str] = ()
 

@@ -183,7 +183,7 @@ def delete(backend: Backend, host: Host, call: Call, batch_id: str) -> Response:
     if not batch.ended:
         raise Rejection(400, f"Batch {batch_id} cannot be deleted before it has ended.")
     batch.deleted = True
-    return json_response({"id": batch_id, "type": "message_batch_deleted"})
+    return json_response({"id": batch_id, "message_batch_id": batch_id, "type": "message_batch_deleted"})
 
 
 def direct(backend: Backend, host: Host, call: Call) -> Response:

@@ -1,5 +1,6 @@
 """Reads and checks the request bodies of Anthropic's Messages API."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Annotated, Any, Literal
 
@@ -109,7 +110,7 @@ def read(version: str, long_output: bool, body: bytes) -> ModelRequest:
     return request
 
 
-def _gather(request: ModelRequest, content: str | list[Block], texts: list[str]) -> None:
+def _gather(request: ModelRequest, content: str | Sequence[Block], texts: list[str]) -> None:
     if isinstance(content, str):
         texts.append(content)
         return

@@ -119,7 +119,7 @@ def create(backend: Backend, host: Host, call: Call, model: str) -> Response:
     source = fields_of(order.get("inputConfig"), "fileName requests")
     if "displayName" not in order:
         raise Rejection(400, "batch.display_name is required.")
-    if missing := backend.model_error(host, model):
+    if missing := backend.models.missing(host, model):
         raise missing
     backend.check_credit(host)
     if "fileName" in source:
@@ -220,7 +220,7 @@ def models(backend: Backend, host: Host, call: Call) -> Response:
 
 GEMINI = Host(
     name="gemini",
-    prefix="(?:/upload|/download)?/v1beta",
+    prefix="(?:/upload|/download)?/v1(?:beta)?",
     routes=[
         ("POST", "/files", "upload", upload),
         ("GET", "/files/([^/:]+)", "status", get_file),

@@ -167,7 +167,7 @@ def _read_file(
         model = model or request.model
         if request.model not in (model, ""):
             return [], ("mismatched_model", "Each batch must contain requests for a single model.", number)
-    if model and (missing := backend.model_error(host, model)):
+    if model and (missing := backend.models.missing(host, model)):
         return [], ("model_not_found", missing.message, 1)
     return list(requests.values()), None
 

@@ -1,6 +1,7 @@
 """Reads and checks the request bodies of OpenAI's Responses and Chat Completions APIs."""
 
 import re
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Annotated, Any, Literal
 
@@ -130,6 +131,7 @@ _decode_text = msgspec.json.Decoder(str | None).decode
 def read(api: Api, host: str, body: bytes) -> ModelRequest:
     fields = decode_fields(body)
     instructions = None
+    messages: str | Sequence[InputMessage | ChatMessage]
     if api == "responses":
         messages = _decode_input(fields.pop("input", NULL))
         instructions = _decode_text(fields.pop("instructions", NULL))

@@ -76,12 +76,12 @@ def create(backend: Backend, host: Host, call: Call) -> Response:
         raise Rejection(400, f"A batch holds between 1 and {most_requests} requests.")
     if len({row.custom_id for row in order.requests}) < len(order.requests):
         raise Rejection(400, "Each custom_id must be unique.")
-    if missing := backend.model_error(host, order.model):
+    if missing := backend.models.missing(host, order.model):
         raise missing
     backend.check_credit(host)
     read, blank = partial(_read, order.model), Settings("chat", order.model)
     requests = [read_row(read, row.body, blank, row.custom_id) for row in order.requests]
-    batch = backend.new_batch(host, call.account, requests, {})
+    batch = backend.new_batch(host, call.account, requests, {"inline": True})
     if backend.queue_is_full(batch):
         raise Rejection(429, "Too many batch requests are queued. Try again later.")
     backend.start(batch)
@@ -126,8 +126,7 @@ def status(backend: Backend, host: Host, call: Call, batch_id: str) -> Response:
     batch = backend.batch(call, batch_id)
     body = _batch(backend, batch)
     if batch.state == "completed" and batch.output and backend.now() < batch.output.expires_at:
-        # A line that is not JSON would spoil the status as well as the page it is on.
-        body["results"] = [row for row in _rows(backend, call, batch) if bytes(row).endswith(b'"error":null}')]
+        body["results"] = _rows(backend, call, batch)
     return json_response(body)
 
 
