@@ -2,6 +2,7 @@
 
 import re
 import traceback
+from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
@@ -13,7 +14,7 @@ from pydantic import ValidationError
 from deuz_airflow.core.errors import BatchError
 from deuz_airflow.core.requests import Content, Message, TextPart
 from deuz_airflow.table.names import find_column, matching_columns
-from deuz_airflow.table.templating.cells import NULL, Record, WatchedRow, as_cell, is_blank, read_cells
+from deuz_airflow.table.templating.cells import NULL, Row, WatchedRow, as_cell, is_blank, read_cells
 from deuz_airflow.table.templating.compiler import RowTemplate, cell_expression, load_source
 from deuz_airflow.table.templating.sandbox import PromptSandbox
 
@@ -40,7 +41,7 @@ class Prompt:
         if (prompt is None) == (prompt_file is None):
             raise BatchError("Give exactly one of `prompt` and `prompt_file`.")
         self._names: list[str] = columns.names
-        values = {**context, "vars": as_cell(dict(vars or {}), NULL)}
+        values = ChainMap({"vars": as_cell(dict(vars or {}), NULL)}, cast(dict[str, Any], context))
         if prompt_file is not None:
             prompt, search_path = _read_file(Path(prompt_file), search_path)
         sandbox = PromptSandbox(search_path)
@@ -98,7 +99,7 @@ class _Chunk:
         rows: list[Any] = []
         if any(template.takes_row for template in templates):
             names = self._names if picks else [name for name in self._names if name in used]
-            rows = self._rows(names, WatchedRow if picks else Record, [self._cells(name) for name in names])
+            rows = self._rows(names, WatchedRow if picks else Row, [self._cells(name) for name in names])
         blank = _blank_rows([self._cells(name) for name in used], len(self._batch)) if skipped is None else skipped
         # Which cells a picking template uses is known only once it has run.
         undecided = blank if picks and skipped is None else set()
@@ -113,7 +114,7 @@ class _Chunk:
         blank = _blank_rows(columns, len(self._batch))
         contents: list[Content | None] = []
         try:
-            for index, row in enumerate(self._rows(self._names, Record, columns)):
+            for index, row in enumerate(self._rows(self._names, Row, columns)):
                 contents.append(None if index in blank else _as_content(function(row)))
         except Exception as error:
             raise self._failure("prompt", len(contents), error) from None
@@ -135,7 +136,7 @@ class _Chunk:
             self._read[name] = read_cells(self._batch, name, NULL)
         return self._read[name]
 
-    def _rows(self, names: list[str], kind: type[Record], columns: list[list[Any]]) -> list[Record]:
+    def _rows(self, names: list[str], kind: type[Row], columns: list[list[Any]]) -> list[Row]:
         by_row = zip(*columns, strict=True) if columns else [()] * len(self._batch)
         return [kind(zip(names, cells, strict=True)) for cells in by_row]
 
@@ -203,16 +204,15 @@ def _cause(error: Exception) -> str:
     if isinstance(error, ValidationError):
         problems = [f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()]
         return f"not a valid {error.title} ({'; '.join(problems)})"
-    text = error.args[0] if isinstance(error, KeyError) and error.args else error
     # The first frame is ours, and the next is in the user's function, unless Jinja runs a template there.
     frames = [frame for frame in traceback.extract_tb(error.__traceback__)[1:2] if "jinja2" not in frame.filename]
     places = "".join(f"in {frame.name} at line {frame.lineno}, " for frame in frames if frame.filename != __file__)
-    return f"{places}{type(error).__name__}: {text}"
+    return f"{places}{type(error).__name__}: {error}"
 
 
 def _render_once(template: RowTemplate) -> str | None:
     try:
-        return _sendable(template.call(*[Record()] * template.takes_row))
+        return _sendable(template.call(*[Row()] * template.takes_row))
     except Exception as error:
         raise BatchError(f"`{template.option}` could not be rendered: {_cause(error)}") from error
 

@@ -1,7 +1,7 @@
 """Validates replies against a plain JSON Schema."""
 
 import operator
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -12,7 +12,7 @@ from referencing import Registry
 
 from deuz_airflow.core.schemas.shapes import refusal
 
-_SCALARS = {"string": str, "integer": int, "number": float, "boolean": bool, "null": None}
+_SCALARS = {"string": str, "integer": int, "number": float, "boolean": bool, "null": type(None)}
 _BOUNDS = {
     "minimum": "ge",
     "maximum": "le",
@@ -21,7 +21,7 @@ _BOUNDS = {
     "minItems": "min_length",
     "maxItems": "max_length",
 }
-_NOTES = {"$schema", "title", "description", "default", "examples", "format"}
+_NOTES = {"$schema", "$defs", "title", "description", "default", "examples", "format"}
 _KEYWORDS = {
     "string": {"enum", "minLength", "maxLength"},
     "integer": {"minimum", "maximum"},
@@ -40,10 +40,15 @@ class PlainValidator:
         if (error := best_match(meta.iter_errors(schema))) is not None:
             raise refusal("", f"is not a valid JSON Schema: at {error.json_path}, {error.message[:200]}.")
         self._validator = draft(schema, registry=Registry())  # an empty registry fetches nothing
+        self._schema = schema
+
+    @cached_property
+    def _quick(self) -> msgspec.json.Decoder[Any] | None:
         try:
-            self._quick: msgspec.json.Decoder[Any] | None = msgspec.json.Decoder(_strict_type(schema))
-        except (TypeError, ValueError):
-            self._quick = None
+            root = {key: value for key, value in self._schema.items() if key != "$id"}
+            return msgspec.json.Decoder(_strict_type(root, root.get("$defs", {})))
+        except (TypeError, ValueError, RecursionError):
+            return None
 
     def validate_json(self, text: str | bytes) -> Any:
         value = msgspec.json.decode(text)
@@ -62,23 +67,32 @@ class PlainValidator:
         return True
 
 
-def _strict_type(node: Any) -> Any:
+def _strict_type(node: Any, definitions: dict[str, Any]) -> Any:
     """A type that accepts nothing that the schema refuses. Raises `TypeError` beyond the basic keywords."""
-    if not isinstance(node, dict) or "type" not in node:
-        raise TypeError("untyped")
+    match {key: value for key, value in node.items() if key not in _NOTES} if isinstance(node, dict) else node:
+        case {"$ref": reference, **others} if not others:
+            return _strict_type(definitions.get(reference.removeprefix("#/$defs/")), definitions)
+        case {"anyOf": [branch, {"type": "null"} as null], **others} if not others and len(null) == 1:
+            return _strict_type(branch, definitions) | None
+        case {"type": _}:
+            return _strict_union(node, definitions)
+    raise TypeError("untyped")
+
+
+def _strict_union(node: dict[str, Any], definitions: dict[str, Any]) -> Any:
     names = node["type"] if isinstance(node["type"], list) else [node["type"]]
     if node.keys() - {"type", *_NOTES}.union(*(_KEYWORDS.get(name, ()) for name in names)):
         raise TypeError("other keywords")
     if "enum" in node:
         others = {key: value for key, value in node.items() if key != "enum"}
         labels = [label for label in node["enum"] if isinstance(label, str | None)]
-        return Literal[tuple(msgspec.convert(labels, list[_strict_type(others)]))]  # type: ignore[misc]
-    return reduce(operator.or_, (_one_strict_type(name, node) for name in names))
+        return Literal[tuple(msgspec.convert(labels, _list_of(_strict_type(others, definitions))))]
+    return reduce(operator.or_, (_one_strict_type(name, node, definitions) for name in names))
 
 
-def _one_strict_type(name: str, node: dict[str, Any]) -> Any:
+def _one_strict_type(name: str, node: dict[str, Any], definitions: dict[str, Any]) -> Any:
     if name != "object":
-        base: Any = list[_strict_type(node.get("items"))] if name == "array" else _SCALARS[name]  # type: ignore[misc]
+        base: Any = _list_of(_strict_type(node.get("items"), definitions)) if name == "array" else _SCALARS[name]
         bounds = {_BOUNDS[key]: node[key] for key in node.keys() & _BOUNDS.keys() & _KEYWORDS.get(name, set())}
         return Annotated[base, msgspec.Meta(**bounds)] if bounds else base
     properties, required = node.get("properties", {}), set(node.get("required", ()))
@@ -87,9 +101,13 @@ def _one_strict_type(name: str, node: dict[str, Any]) -> Any:
     fields = [
         (
             f"field{index}",
-            _strict_type(child),
+            _strict_type(child, definitions),
             msgspec.field(name=key, default=msgspec.NODEFAULT if key in required else None),
         )
         for index, (key, child) in enumerate(properties.items())
     ]
     return msgspec.defstruct("Answer", fields, kw_only=True, forbid_unknown_fields=True, gc=False)
+
+
+def _list_of(item: Any) -> Any:
+    return list[item]

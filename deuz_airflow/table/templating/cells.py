@@ -6,7 +6,7 @@ from typing import Any, Self
 import pyarrow as pa
 
 from deuz_airflow.core.errors import BatchError
-from deuz_airflow.table.names import find_column
+from deuz_airflow.table.names import find_column, matching_columns, suggest
 
 
 class Null(str):
@@ -44,25 +44,36 @@ class Null(str):
 NULL = Null()
 
 
+class MissingKeyError(KeyError):
+    """Words its message only when asked, since a template may probe for an absent key on every row."""
+
+    def __str__(self) -> str:
+        name, record = self.args
+        return f"there is no {name!r}. {suggest(str(name), record, 'names')}"
+
+
 class Record(dict[str, Any]):
-    """A row or a struct. A key is also found in another letter case, or without the spaces around it."""
+    """A struct or a map. In a template, its keys win over a dict's methods."""
 
     __slots__ = ()
 
     def __missing__(self, name: str) -> Any:
-        try:
-            return self[find_column(name, self)]
-        except BatchError as error:
-            raise KeyError(str(error)) from None
+        raise MissingKeyError(name, self)
+
+
+class Row(Record):
+    """A row, whose columns are also found in another letter case or without the spaces around them."""
+
+    __slots__ = ()
+
+    def __missing__(self, name: str) -> Any:
+        return self[find_column(name, self)] if matching_columns(name, self) else super().__missing__(name)
 
     def get(self, name: str, default: Any = None) -> Any:
-        try:
-            return self[name]
-        except KeyError:
-            return default
+        return self[name] if matching_columns(name, self) else default
 
 
-class WatchedRow(Record):
+class WatchedRow(Row):
     """A row whose cells are picked while it renders, as in `row[name]`. It notes whether any held something."""
 
     gave_value = False

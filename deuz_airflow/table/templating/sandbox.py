@@ -55,7 +55,7 @@ class PromptSandbox(SandboxedEnvironment):
         try:
             return obj[argument]
         except KeyError as error:
-            return self.undefined(hint=error.args[0])
+            return self.undefined(hint=error)  # type: ignore[arg-type]
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         return _percent(left, right) if isinstance(left, str) and left is not NULL else left % right
