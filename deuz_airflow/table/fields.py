@@ -3,7 +3,7 @@
 import json
 import math
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Context, Decimal, DecimalException, Inexact, InvalidOperation
@@ -34,8 +34,8 @@ class _Column:
     """Values of just this Python type can go to Arrow without `fit`."""
 
     def cell(self, value: Any) -> Any:
-        while isinstance(value, Enum | RootModel):
-            value = value.value if isinstance(value, Enum) else value.root
+        if type(value) is not self.native:
+            value = _bare(value)
         return None if value is None else self.fit(value)
 
 
@@ -95,7 +95,11 @@ def _native_array(column: _Column, read: Callable[[Any], Any], answers: list[Any
     """The whole column in one go, or None if some value needs a closer look."""
     try:
         values = [None if answer is None else read(answer) for answer in answers]
-        if not set(map(type, values)) <= {column.native, type(None)}:
+        kinds = set(map(type, values)) - {type(None)}
+        if kinds and all(issubclass(kind, Enum) for kind in kinds):
+            values = [None if member is None else member._value_ for member in values]
+            kinds = set(map(type, values)) - {type(None)}
+        if not kinds <= {column.native}:
             return None
         if column.native is float and not math.isfinite(sum(filter(None, values))):
             return None
@@ -149,6 +153,14 @@ def _decimal_column(shape: Shape) -> _Column:
             raise ValueError(f"too many digits for a decimal({digits}, {places}) column") from None
 
     return _Column(pa.decimal128(digits, places), fit)
+
+
+def _bare(value: Any) -> Any:
+    """The value inside an enum member or a `RootModel`."""
+    if isinstance(value, Enum):
+        return value.value
+    # Looking at the bases is many times faster than `isinstance` on a pydantic class.
+    return _bare(value.root) if RootModel in type(value).__mro__ else value
 
 
 def _expect(value: Any, *types: type) -> Any:
@@ -213,7 +225,7 @@ def _struct(parts: dict[str, _Column], value: Any) -> dict[str, Any]:
 
 
 def _part(value: Any, name: str) -> Any:
-    return value.get(name) if isinstance(value, Mapping) else getattr(value, name)
+    return value.get(name) if isinstance(value, dict) else getattr(value, name)
 
 
 def _json(value: Any) -> bytes:

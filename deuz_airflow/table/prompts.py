@@ -1,7 +1,6 @@
 """Turns rows into what the model is sent, by a template or by the user's function."""
 
 import re
-import traceback
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -9,19 +8,16 @@ from typing import Any, cast
 
 import pyarrow as pa
 from jinja2 import TemplateNotFound
-from pydantic import ValidationError
 
 from deuz_airflow.core.errors import BatchError
 from deuz_airflow.core.requests import Content, Message, TextPart
 from deuz_airflow.table.names import find_column, matching_columns
 from deuz_airflow.table.templating.cells import NULL, Row, WatchedRow, as_cell, is_blank, read_cells
 from deuz_airflow.table.templating.compiler import RowTemplate, cell_expression, load_source
+from deuz_airflow.table.templating.failures import cause_without_cells
 from deuz_airflow.table.templating.sandbox import PromptSandbox
 
 __all__ = ["Prompt", "find_column"]
-
-_MAX_CAUSE_CHARACTERS = 400
-_QUOTED = re.compile(r"""(['"])(.+?)(\1|$)""")
 
 
 class Prompt:
@@ -59,8 +55,8 @@ class Prompt:
         self._prompt: RowTemplate | Callable[[dict[str, Any]], Any]
         if isinstance(prompt, str):
             self._prompt = RowTemplate("prompt_file" if prompt_file else "prompt", prompt, sandbox, self._names, values)
-            if not self._prompt.uses_row and self._instructions is None:
-                raise _no_column_error(self._prompt.option, prompt, self._names)
+            if not self._prompt.uses_row:
+                _check_constant_prompt(self._prompt.option, prompt, self._names, self._instructions is not None)
         elif callable(prompt):
             self._prompt = prompt
         else:
@@ -141,21 +137,8 @@ class _Chunk:
         return [kind(zip(names, cells, strict=True)) for cells in by_row]
 
     def _failure(self, option: str, index: int, error: Exception) -> BatchError:
-        """Cells may be confidential and errors go to logs, so the cause is told without them, and is not chained."""
-        cells = [str(read_cells(self._batch.slice(index, 1), name, NULL)[0]) for name in self._read or self._names]
-        cause = _cause(error)
-        for cell in cells:
-            if len(cell.strip()) > 3 and cell not in self._names:
-                cause = cause.replace(cell, "…")
-        everything = f"{cells} {' '.join(cells)}".casefold()
-        cause = _QUOTED.sub(
-            lambda quote: "'…'" if quote[2] not in self._names and quote[2].casefold() in everything else quote[0],
-            cause,
-        )
-        number = self._first_row + index + 1
-        return BatchError(
-            f"`{option}` failed on row {number} of the source: {_sendable(cause[:_MAX_CAUSE_CHARACTERS])}"
-        )
+        cause = cause_without_cells(error, self._batch.slice(index, 1).select(list(self._read) or self._names))
+        return BatchError(f"`{option}` failed on row {self._first_row + index + 1} of the source: {cause}")
 
 
 def _blank_rows(columns: list[list[Any]], count: int) -> set[int]:
@@ -200,21 +183,11 @@ def _mended(value: Any) -> Any:
     return value
 
 
-def _cause(error: Exception) -> str:
-    if isinstance(error, ValidationError):
-        problems = [f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()]
-        return f"not a valid {error.title} ({'; '.join(problems)})"
-    # The first frame is ours, and the next is in the user's function, unless Jinja runs a template there.
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__)[1:2] if "jinja2" not in frame.filename]
-    places = "".join(f"in {frame.name} at line {frame.lineno}, " for frame in frames if frame.filename != __file__)
-    return f"{places}{type(error).__name__}: {error}"
-
-
 def _render_once(template: RowTemplate) -> str | None:
     try:
         return _sendable(template.call(*[Row()] * template.takes_row))
     except Exception as error:
-        raise BatchError(f"`{template.option}` could not be rendered: {_cause(error)}") from error
+        raise BatchError(f"`{template.option}` could not be rendered: {type(error).__name__}: {error}") from error
 
 
 def _read_file(path: Path, search_path: Sequence[str]) -> tuple[str, list[str]]:
@@ -230,14 +203,14 @@ def _read_file(path: Path, search_path: Sequence[str]) -> tuple[str, list[str]]:
     raise BatchError(f"`prompt_file` {str(path)!r} does not exist.{where}")
 
 
-def _no_column_error(option: str, source: str, names: list[str]) -> BatchError:
-    problem = f"`{option}` uses no column, so every row would get the same request."
+def _check_constant_prompt(option: str, source: str, names: list[str], instructions_use_row: bool) -> None:
+    """A prompt without a column is nearly always a slip, and would pay for one answer to stand for every row."""
+    problem = f"`{option}` uses no column, so every row would get the same prompt."
     for braced in re.findall(r"\{([^{}]+)\}", source):
         if matches := matching_columns(braced.strip().removeprefix("row."), names):
-            return BatchError(
-                f"{problem} Write {cell_expression(matches[0])} instead of {{{braced}}}. "
-                "In an f-string, each brace must be doubled."
-            )
+            mend = f"Write {cell_expression(matches[0])} instead of {{{braced}}}."
+            raise BatchError(f"{problem} {mend} In an f-string, each brace must be doubled.")
     if re.fullmatch(r"\S+\.(j2|jinja2?|txt|md)", source):
-        return BatchError(f"{problem} If {source!r} is a file, pass it as `prompt_file`.")
-    return BatchError(f"{problem} Put a cell in it, such as {cell_expression(names[0] if names else 'text')}.")
+        raise BatchError(f"{problem} If {source!r} is a file, pass it as `prompt_file`.")
+    if not instructions_use_row:
+        raise BatchError(f"{problem} Put a cell in it, such as {cell_expression(names[0] if names else 'text')}.")

@@ -123,6 +123,8 @@ def _write_type(shape: Shape, subset: _Subset) -> Json:
 
 
 def _write_object(shape: Shape, subset: _Subset) -> Json:
+    if undeclared := sorted(shape.required - shape.fields.keys()):
+        raise refusal(shape.path, f"requires {undeclared[0]!r}, which is not among its properties. Declare it.")
     properties = {
         name: _write(
             replace(child, nullable=True) if subset.requires_all and name not in shape.required else child, subset

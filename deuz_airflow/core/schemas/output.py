@@ -49,15 +49,11 @@ class OutputSchema:
         else:
             given = f"the class {schema.__name__}" if isinstance(schema, type) else f"a {type(schema).__name__}"
             raise refusal("", f"must be a pydantic model class or a JSON Schema as a dict, not {given}.")
-        self.name = (
-            re.sub(r"[^A-Za-z0-9_-]", "_", self.model.__name__ if self.model else self.json_schema.get("title", ""))[
-                :64
-            ]
-            or "output"
-        )
+        title = self.model.__name__ if self.model else self.json_schema.get("title", "")
+        self.name = re.sub(r"[^A-Za-z0-9_-]", "_", title)[:64] or "output"
 
         self._outline = read_outline(self.json_schema)
-        self._restorer = Restorer(self._outline)
+        self._restorer = Restorer(self._outline, quote_decimals=self.model is not None)
         shapes = list(self._outline.walk())
         self._always_restores = self._outline.wrapped or any(shape.format == "decimal" for shape in shapes)
         self._has_forced_nulls = any(shape.takes_null_for_absent(name) for shape in shapes for name in shape.fields)

@@ -11,8 +11,9 @@ _CONTAINERS = {"object": dict, "map": dict, "array": list, "tuple": list}
 class Restorer:
     """Unwraps the root, drops nulls that stand for absent fields, and mends the letter case of enum labels."""
 
-    def __init__(self, outline: Outline, *, fill_defaults: bool = False) -> None:
+    def __init__(self, outline: Outline, *, quote_decimals: bool = False, fill_defaults: bool = False) -> None:
         self._outline = outline
+        self._quote_decimals = quote_decimals
         self._fill_defaults = fill_defaults
 
     def unwrap(self, value: Any) -> Any:
@@ -29,7 +30,7 @@ class Restorer:
             return self._restore(value, max(shape.members, key=lambda member: self._likeness(value, member)))
         if isinstance(value, str):
             return _label(value, shape)
-        if isinstance(value, Decimal) and shape.format == "decimal":
+        if isinstance(value, Decimal) and shape.format == "decimal" and self._quote_decimals:
             return str(value)  # pydantic reads a JSON number through a float, which loses digits
         if not isinstance(value, _CONTAINERS.get(shape.kind, ())):
             return value
