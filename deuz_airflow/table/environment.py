@@ -11,7 +11,7 @@ from upath import UPath
 
 from deuz_airflow.core.clock import WALL_CLOCK, Clock
 from deuz_airflow.core.errors import BatchError
-from deuz_airflow.table.sources.dbapi import execute
+from deuz_airflow.table.dbapi import execute
 from deuz_airflow.table.sql import SqlSource
 
 if TYPE_CHECKING:
