@@ -34,4 +34,8 @@ from .core.stores.memory import MemoryBudgetStore as MemoryBudgetStore
 from .core.stores.memory import MemoryJobStore as MemoryJobStore
 from .core.stores.sql import SqlBudgetStore as SqlBudgetStore
 from .core.stores.sql import SqlJobStore as SqlJobStore
+from .table.estimate import TableEstimate as TableEstimate
+from .table.estimate import estimate_table as estimate_table
+from .table.run import run_table as run_table
 from .table.sql import SqlSource as SqlSource
+from .table.summary import RunSummary as RunSummary

@@ -1,0 +1,55 @@
+"""The columns that a run adds to a table."""
+
+from collections import Counter
+
+import pyarrow as pa
+
+from deuz_airflow.core.errors import BatchError
+
+TOKENS = ["input_tokens", "cached_input_tokens", "cache_write_tokens", "output_tokens", "reasoning_tokens"]
+TIME = pa.timestamp("us", tz="UTC")
+
+ADDED = pa.schema(
+    [
+        ("status", pa.string()),
+        ("text", pa.string()),
+        ("error", pa.string()),
+        ("finish_reason", pa.string()),
+        ("validated", pa.bool_()),
+        *((name, pa.int64()) for name in TOKENS),
+        ("cost_usd", pa.float64()),
+        ("reported_cost_usd", pa.float64()),
+        ("model", pa.string()),
+        ("served_by", pa.string()),
+        ("tier", pa.string()),
+        ("batch_id", pa.string()),
+        ("attempts", pa.int32()),
+        ("run_id", pa.string()),
+        ("answered_at", TIME),
+        ("request_hash", pa.string()),
+        ("reused", pa.bool_()),
+    ]
+)
+
+MISFIT = "The answer does not fit the schema: "
+"""Starts the error of a row that the model finished but the schema refused. Later runs read it, to check again."""
+
+
+def output_schema(kept: pa.Schema, fields: list[pa.Field], prefix: str, include_prompt: bool) -> pa.Schema:
+    """Input columns, then the answer's fields, then ours."""
+    added = [*ADDED, pa.field("prompt", pa.string())] if include_prompt else ADDED
+    groups = {
+        "an input column": list(kept),
+        "a field of output_schema": fields,
+        "an added column": [field.with_name(prefix + field.name) for field in added],
+    }
+    # Warehouses and DuckDB ignore letter case, so `Label` beside `label` clashes there.
+    names = {group: {field.name.lower() for field in members} for group, members in groups.items()}
+    for name, count in Counter(name for members in names.values() for name in sorted(members)).items():
+        if count > 1:
+            roles = [group for group, members in names.items() if name in members]
+            raise BatchError(
+                f"The output would have two columns named {name!r}: {' and '.join(roles)}. Rename one, leave the "
+                "input column out with `keep`, or set another `column_prefix`."
+            )
+    return pa.schema([field for members in groups.values() for field in members])

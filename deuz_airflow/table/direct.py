@@ -1,0 +1,129 @@
+"""Direct calls, a slice of rows at a time, under the same intent, hold and collection as a batch.
+
+Replies are saved in numbered parts before more calls start, so a crash loses only the calls in flight. The parts are
+also a heartbeat. A worker that finds them stale seals them by taking the next number, which stops a stalled writer.
+"""
+
+import logging
+import secrets
+from collections.abc import Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+
+import msgspec
+from msgspec import Struct, field
+
+from deuz_airflow.core.replies import Reply
+from deuz_airflow.core.requests import Content
+from deuz_airflow.core.writer import new_token
+from deuz_airflow.table.collecting import collect, lost_reply
+from deuz_airflow.table.packing import Rows
+from deuz_airflow.table.sending import Load, claim, fill
+from deuz_airflow.table.state import Batch
+from deuz_airflow.table.workbench import Workbench
+
+log = logging.getLogger(__name__)
+
+SILENCE_SECONDS = 60
+"""How long a writer may save nothing before it is taken for dead."""
+_HEARTBEAT_SECONDS = 10
+_SLICE_ROWS = 1000
+
+
+class _Part(Struct):
+    at: float
+    started: int
+    """How many of the slice's calls may have begun by the time of the next part."""
+    replies: list[Reply]
+    sealed: bool
+    nonce: str = field(default_factory=lambda: secrets.token_hex(8))
+
+
+class _Parts:
+    def __init__(self, bench: Workbench, batch: Batch) -> None:
+        self._bench = bench
+        self._batch = batch
+        self.all: list[_Part] = []
+
+    def _name(self, number: int) -> str:
+        return f"calls-{self._batch.name}-{number}.json"
+
+    @property
+    def last(self) -> _Part:
+        return self.all[-1] if self.all else _Part(self._batch.sent_at, 0, [], sealed=False)
+
+    def read_on(self) -> None:
+        while (content := self._bench.folder.read(self._name(len(self.all)))) is not None:
+            self.all.append(msgspec.json.decode(content, type=_Part))
+
+    def save(self, started: int, replies: list[Reply], *, sealed: bool = False) -> bool:
+        """False if another worker took the number first."""
+        part = _Part(self._bench.clock.now(), started, replies, sealed)
+        if saved := self._bench.folder.create(self._name(len(self.all)), msgspec.json.encode(part)):
+            self.all.append(part)
+        return saved
+
+    def collect(self) -> None:
+        replies = {reply.position: reply for part in self.all for reply in part.replies}
+        complete = len(replies) == self._batch.count
+        for position in set(range(self._batch.count)) - replies.keys():
+            if position < self.last.started:
+                replies[position] = lost_reply(position, "The worker stopped while this call was in flight.")
+            else:
+                replies[position] = Reply(position, "skipped", billing="released", passing=True)
+        collect(self._bench, self._batch, [list(replies.values())], interrupted=not complete)
+        # Another worker's seal stays, since it is what stops a writer that was only stalled.
+        self._bench.folder.delete(map(self._name, range(len(self.all) - (not complete))))
+
+
+def send_directly(bench: Workbench, rows: Rows) -> Load:
+    """Ask for as many of the rows as fit one slice and the budget. An empty load means that none did."""
+    load = Load(new_token(), "standard", rows[:_SLICE_ROWS])
+    bodies: list[bytes] = []
+
+    def encode(_: int, contents: Sequence[Content], own: Sequence[str | None] | None) -> list[bytes]:
+        return list(map(bench.writer.body, contents, own or [None] * len(contents)))
+
+    largest = bench.gateway(bench.options.model).model.host.max_bytes
+    fill(bench, load, encode, bodies.extend, max_bytes=largest)
+    if load and (batch := claim(bench, load)):
+        parts = _Parts(bench, batch)
+        _call(bench, batch, bodies, parts)
+        if parts.last.sealed:
+            parts.collect()
+    return load
+
+
+def _call(bench: Workbench, batch: Batch, bodies: list[bytes], parts: _Parts) -> None:
+    gateway, width = bench.gateway(batch.model), bench.options.max_concurrency
+    running: set[Future[Reply]] = set()
+    unsaved: list[Reply] = []
+    started = 0
+    with ThreadPoolExecutor(width) as pool:
+        try:
+            while started < len(bodies) or running:
+                until = min(len(bodies), started + width - len(running))
+                if not parts.save(until, unsaved):
+                    log.warning("Another worker has taken over these direct calls.")
+                    return
+                running |= {
+                    pool.submit(gateway.ask, bodies[n], n, priced_at=batch.sent_at) for n in range(started, until)
+                }
+                started, unsaved = until, []
+                done, running = wait(running, _HEARTBEAT_SECONDS, FIRST_COMPLETED)
+                unsaved = [future.result() for future in done]
+                if any(reply.fatal for reply in unsaved):
+                    del bodies[started:]
+        except KeyboardInterrupt:
+            parts.save(started, unsaved + [future.result() for future in running], sealed=True)
+            raise
+    parts.save(started, unsaved, sealed=True)
+
+
+def recover(bench: Workbench, batch: Batch, *, at_once: bool = False) -> None:
+    """Collect a slice whose writer has stopped."""
+    parts = _Parts(bench, batch)
+    parts.read_on()
+    if not parts.last.sealed and (at_once or bench.clock.now() > parts.last.at + SILENCE_SECONDS):
+        parts.save(parts.last.started, [], sealed=True)
+    if parts.last.sealed:
+        parts.collect()

@@ -1,0 +1,123 @@
+"""The one model of options, shared by the operators, `run_table` and the command line."""
+
+from collections.abc import Mapping
+from datetime import timedelta
+from difflib import get_close_matches
+from typing import Any, Literal, Self
+
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, InstanceOf, ValidationError, field_validator
+
+from deuz_airflow.core.errors import BatchError
+from deuz_airflow.core.hosts import parse_model
+from deuz_airflow.core.limits import SharedBudget
+from deuz_airflow.core.requests import RequestSettings
+
+
+class _Checked(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    @classmethod
+    def check(cls, given: Mapping[str, Any]) -> Self:
+        """Validate options. The error never quotes a value, which may be a whole table."""
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            faults = dict.fromkeys(cls._describe(str(each["loc"][0]), each["msg"]) for each in error.errors())
+            raise BatchError(f"Mend these options: {'; '.join(faults)}.") from None
+
+    @classmethod
+    def _describe(cls, name: str, fault: str) -> str:
+        if name in cls.model_fields:
+            return f"`{name}`: {fault.removeprefix('Value error, ')}"
+        closest = get_close_matches(name, cls.model_fields, n=1)
+        return f"`{name}` is not an option" + (f" (did you mean `{closest[0]}`?)" if closest else "")
+
+
+class StoredOptions(RequestSettings, _Checked):
+    """The options that the journal keeps, so that any worker can carry a run on."""
+
+    model: str = Field(description="The host's prefix and its name for the model, as in anthropic:claude-haiku-5-5.")
+    limit: int | None = Field(None, ge=1, description="Run only the first N rows, as a preview.")
+    keep: list[str] | None = Field(None, description="The input columns to carry over. All of them by default.")
+    column_prefix: str = Field("llm_", description="The prefix of the added columns.")
+    include_prompt: bool = Field(False, description="Add each row's rendered prompt as a column.")
+    budget_usd: float | None = Field(None, ge=0, allow_inf_nan=False, description="The most that this run may spend.")
+    unknown_price: Literal["reject", "allow"] = Field(
+        "reject", description="Whether a model with no known price may run under a dollar cap."
+    )
+    max_attempts: int = Field(3, ge=1, le=100, description="How often a row is sent before it counts as failed.")
+    retry_on: list[Literal["invalid", "refused"]] = Field(
+        default_factory=list, description="Paid but unusable answers to send, and pay for, again."
+    )
+    max_failed_fraction: float = Field(
+        0.05, ge=0, le=1, description="The share of sent rows that may fail before the output is withheld."
+    )
+    dedupe: bool = Field(True, description="Send equal requests once. Always off at a temperature above 0.")
+    fresh: bool = Field(False, description="Pay again for rows that already have an answer.")
+    take_over: bool = Field(False, description="Write to an output that belongs to another task.")
+    batch_size: int | None = Field(None, ge=1, description="The most rows in one batch.")
+    max_enqueued_tokens: int | None = Field(
+        None, ge=1, description="The most input tokens that this run keeps in the provider's queue."
+    )
+    tier: Literal["batch", "standard"] = Field("batch", description="`standard` calls the model directly.")
+    fallback_at: AwareDatetime | timedelta | None = Field(
+        None, description="When to cancel open batches and send the rest directly: a time, or a delay from the start."
+    )
+    max_concurrency: int = Field(16, ge=1, le=1024, description="The most direct calls in flight.")
+    poll_interval: float = Field(60, gt=0, description="Seconds between status calls.")
+    wait_timeout: float = Field(3 * 86_400, gt=0, description="Seconds without progress before the run gives up.")
+
+    @field_validator("model")
+    @classmethod
+    def _has_known_prefix(cls, model: str) -> str:
+        parse_model(model)
+        return model
+
+    @field_validator("poll_interval", "wait_timeout", mode="before")
+    @classmethod
+    def _as_seconds(cls, value: object) -> object:
+        return value.total_seconds() if isinstance(value, timedelta) else value
+
+    @field_validator("keep", "retry_on", mode="before")
+    @classmethod
+    def _as_list(cls, value: object) -> object:
+        return [value] if isinstance(value, str) else value
+
+    @field_validator("fallback_at", mode="before")
+    @classmethod
+    def _is_not_a_bare_number(cls, value: object) -> object:
+        # pydantic would read 3600 as an hour into 1970, which is past, and so as no fallback at all.
+        if isinstance(value, int | float) or (isinstance(value, str) and value.replace(".", "").isdigit()):
+            raise ValueError("give a datetime with a time zone, or a timedelta such as PT6H, not a bare number")
+        return value
+
+    @property
+    def shares_answers(self) -> bool:
+        """Above temperature 0, equal rows are meant as samples, so each gets its own answer."""
+        return self.dedupe and not self.temperature
+
+
+class LiveOptions(_Checked):
+    """The options that can hold code or secrets. Each process that works on a run must be given them."""
+
+    output_schema: type[BaseModel] | dict[str, Any] | None = Field(
+        None, description="A pydantic model or a JSON Schema. Its fields become typed columns."
+    )
+    prices: Any = Field(None, description="Your own rates, in place of the bundled ones.")
+    shared_budget: InstanceOf[SharedBudget] | None = Field(None, description="Caps that several runs share.")
+
+
+class TableOptions(StoredOptions, LiveOptions):
+    """Everything that describes one table job."""
+
+    source: Any = Field(repr=False, description="The table to send.")
+    output_path: Any = Field(description="The Parquet file to write.")
+    encoding: str | None = Field(None, description="The encoding of a text source. UTF-8 by default.")
+    prompt: Any = Field(None, description="A Jinja template over `row`, or a function from a row to its prompt.")
+    prompt_file: Any = Field(None, description="A file that holds the template, in place of `prompt`.")
+    instructions: str | None = Field(None, description="The system prompt, also a template.")
+    vars: dict[str, Any] = Field(default_factory=dict, description="Values that templates read as `vars.name`.")
+    reuse_from: Any = Field(None, description="Other outputs to take answers from: a file, a folder or a glob.")
+
+    def stored(self) -> str:
+        return self.model_dump_json(include=set(StoredOptions.model_fields), exclude_defaults=True)

@@ -1,0 +1,70 @@
+"""Who may work on an output, and what a run inherits when it begins."""
+
+import secrets
+
+from msgspec.structs import replace
+
+from deuz_airflow.core.errors import BatchError
+from deuz_airflow.core.hosts import parse_model
+from deuz_airflow.table.options import StoredOptions
+from deuz_airflow.table.outputs import Footer
+from deuz_airflow.table.state import Claim, Header, PastRun, Plan, Run, State
+
+_PAST_RUNS_KEPT = 50
+
+
+def unnamed_claim(state: State | None, shape: dict[str, str]) -> Claim:
+    """The claim of a caller with no run id: it resumes an unfinished run of the same job, or starts a new one."""
+    attempt = secrets.token_hex(4)
+    if state and state.run.claim.is_unnamed and state.run.phase == "open" and state.run.plan.shape == shape:
+        return replace(state.run.claim, attempt=attempt)
+    return Claim(Claim.UNNAMED, f"run-{secrets.token_hex(6)}", attempt)
+
+
+def taken_over(claim: Claim, run: Run, url: str) -> BatchError:
+    return BatchError(
+        f"Run {run.claim.run_id} of {run.claim.owner} has taken over {url}, with the answers and open batches of run "
+        f"{claim.run_id}. Nothing is lost or paid twice. If both should finish, give each its own output_path.",
+        "stopped",
+    )
+
+
+def require_free(claim: Claim, options: StoredOptions, state: State | None, footer: Footer | None, url: str) -> None:
+    """Refuse a claim that must not replace the current run."""
+    owner = state.run.claim.owner if state else footer.owner if footer else claim.owner
+    if state and any(past.claim == claim for past in state.header.past_runs):
+        raise taken_over(claim, state.run, url)
+    if owner != claim.owner and not options.take_over:
+        raise BatchError(
+            f"{url} belongs to {owner}, and this is {claim.owner}. Choose another output_path, or set "
+            "take_over=True if this one is to replace it."
+        )
+    host = parse_model(options.model).host
+    for batch in state.in_flight if state else []:
+        # Reading those batches would mean sending this provider's key to the other one.
+        if parse_model(batch.model).host.provider != host.provider:
+            raise BatchError(
+                f"{url} still has a batch open on {batch.model}, which a key for {host.title} cannot read. Let that "
+                f"run finish, or end it with `deuz cancel {url}` and its key, then try again.",
+                "stopped",
+            )
+
+
+def inherit(state: State | None, claim: Claim, plan: Plan, now: float) -> State:
+    """The state with `plan` as the claim's current plan. A run keeps its spend and its `fresh` over clears."""
+    run = Run(claim, now, plan)
+    if state is None:
+        return State(Header(run))
+    before = state.run
+    if before.claim.is_same_run(claim):
+        run = replace(run, started_at=before.started_at, freshened=before.freshened, earlier_bill=before.earlier_bill)
+        return replace(state, header=replace(state.header, run=run))
+    past_runs = [PastRun(before.claim, state.bill, before.freshened)]
+    for past in state.header.past_runs[:_PAST_RUNS_KEPT]:
+        if past.claim.is_same_run(claim):
+            run = replace(run, freshened=past.freshened, earlier_bill=past.bill)
+        else:
+            past_runs.append(past)
+    open_batches = {batch.token: batch for batch in state.in_flight}
+    answers = [replace(file, ignored=False) for file in state.answers]
+    return State(Header(run, past_runs, state.header.imported), open_batches, answers)

@@ -1,0 +1,139 @@
+"""Beginning a run: snapshot the source, match it with what is paid for, and make that the journal's plan."""
+
+from datetime import timedelta
+
+import numpy as np
+from msgspec.structs import replace
+
+from deuz_airflow.core.errors import BudgetError
+from deuz_airflow.core.money import dollars, to_usd
+from deuz_airflow.core.replies import Usage
+from deuz_airflow.table.answers import write_answers
+from deuz_airflow.table.chunks import write_chunks
+from deuz_airflow.table.folder import new_id
+from deuz_airflow.table.matching import Judge, Matching
+from deuz_airflow.table.options import StoredOptions, TableOptions
+from deuz_airflow.table.outputs import Footer, read_back, read_own_footer
+from deuz_airflow.table.packing import pack
+from deuz_airflow.table.reading import Reading
+from deuz_airflow.table.snapshot import REQUESTS, Snapshot
+from deuz_airflow.table.state import AnswerFile, Plan, Run, State, Tier
+from deuz_airflow.table.workbench import Workbench
+
+
+def take_snapshot(bench: Workbench, reading: Reading) -> Snapshot:
+    options = reading.options
+    warnings = [*reading.writer.warnings, *_check_prices(bench, options)]
+    plan = Plan(
+        new_id(bench.clock.now()),
+        options.stored(),
+        bench.live_marks,
+        reading.shape,
+        reading.instructions,
+        reading.writer.max_output_tokens,
+    )
+    with (
+        write_chunks(bench.folder, plan.file("rows"), reading.kept) as rows,
+        write_chunks(bench.folder, plan.file("requests"), REQUESTS) as requests,
+    ):
+        for chunk in reading.chunks():
+            rows.write_batch(chunk.kept)
+            requests.write_batch(chunk.requests)
+    if not reading.rows:
+        warnings.append("The source has no rows, so the output is empty. Earlier answers stay reusable for 30 days.")
+    plan = replace(
+        plan,
+        rows=reading.rows,
+        chunk_starts=pack(reading.chunk_starts),
+        partial=reading.rows == options.limit,
+        sources=[location.url for location in reading.source.files[:20]],
+        warnings=warnings,
+    )
+    index = reading.index()
+    index.write(bench.folder, plan)
+    return Snapshot(bench.folder, plan, index)
+
+
+def _check_prices(bench: Workbench, options: TableOptions) -> list[str]:
+    """Refuse now, not at the fallback hour, a tier that the budget could not price."""
+    budget = bench.new_budget(options)
+    tiers: set[Tier] = {options.tier, "standard"} if options.fallback_at is not None else {options.tier}
+    warnings = (
+        budget.require_price(options.model, bench.rates(options.model, tier, bench.clock.now())) for tier in tiers
+    )
+    return sorted(set(filter(None, warnings)))
+
+
+def with_fallback(run: Run, options: StoredOptions, now: float) -> Run:
+    """Fix the fallback time. One that is past already, as in a backfill, must not send a table at full price."""
+    wish = options.fallback_at
+    if wish is None or options.tier == "standard":
+        return run
+    moment = run.started_at + wish.total_seconds() if isinstance(wish, timedelta) else wish.timestamp()
+    if moment > now:
+        return replace(run, fallback_at=moment)
+    return replace(run, notes=[*run.notes, f"fallback_at ({wish}) was already past, so this run has no fallback."])
+
+
+def match(bench: Workbench, state: State, snapshot: Snapshot, options: StoredOptions) -> State:
+    """Work out which of the plan's rows have no answer. Their attempts start again from none."""
+    footer = read_own_footer(bench.output)
+    state = _with_output_imported(bench, state, footer)
+    run, answers = state.run, state.answers
+    if options.fresh and not run.freshened:
+        run, answers = replace(run, freshened=True), [replace(file, ignored=True) for file in answers]
+
+    matching = Matching(bench, snapshot.index, Judge(options, run.plan.cap, bench.fields))
+    matching.cross_off_files(answers)
+    covered = {batch.token: matching.rows_of(batch) for batch in state.in_flight}
+    in_flight = np.concatenate([np.empty(0, np.int32), *covered.values()])
+    if isinstance(options, TableOptions) and options.reuse_from is not None and not options.fresh:
+        records = matching.borrow(options.reuse_from, in_flight)
+        answers = _plus(answers, write_answers(bench.folder, "borrowed", records, bench.clock.now()))
+
+    todo = np.flatnonzero(matching.wanted)
+    run = replace(run, todo=pack(todo), stopped=None, summary=None)
+    batches = {token: replace(batch, rows=pack(covered.get(token, []))) for token, batch in state.batches.items()}
+    if footer and not options.fresh and len(todo) > 0.9 * snapshot.index.leads().sum():
+        run = replace(run, notes=list(dict.fromkeys([*run.notes, _what_changed(footer, run.plan, len(todo))])))
+    state = State(replace(state.header, run=run), batches, answers)
+    if todo.size and not state.accepted:
+        writer = bench.new_writer(options, run.plan.instructions)
+        tokens = writer.likely_input_tokens(int(snapshot.index.size[todo].sum(dtype=np.int64)), len(todo))
+        _require_input_fits(bench, options, tokens, len(todo))
+    return state
+
+
+def _plus(files: list[AnswerFile], file: AnswerFile | None) -> list[AnswerFile]:
+    return [*files, file] if file else files
+
+
+def _with_output_imported(bench: Workbench, state: State, footer: Footer | None) -> State:
+    """Copy the output's answers into the folder, so that the plan holds whatever becomes of that file."""
+    if footer is None or footer.plan == state.header.imported:
+        return state
+    kept = write_answers(bench.folder, "kept", read_back(bench.output, footer), bench.clock.now())
+    return replace(state, header=replace(state.header, imported=footer.plan), answers=_plus(state.answers, kept))
+
+
+def _what_changed(footer: Footer, plan: Plan, wanted: int) -> str:
+    changed = sorted(name for name in footer.shape | plan.shape if footer.shape.get(name) != plan.shape.get(name))
+    if changed:
+        cause = f"What changed: {', '.join(changed)}."
+    elif footer.partial:
+        cause = "It was a preview."
+    else:
+        cause = "The options are the same, so the rows differ, or a value in the prompt does, such as a date."
+    return f"The earlier output answers almost none of these rows, so {wanted:,} are sent. {cause}"
+
+
+def _require_input_fits(bench: Workbench, options: StoredOptions, tokens: int, rows: int) -> None:
+    rates = bench.rates(options.model, options.tier, bench.clock.now())
+    # Priced as an average row, since a sum of rows would pass for one long context.
+    pico = rows * ((rates and rates.cost_pico(Usage(input_tokens=tokens // rows))) or 0)
+    room = bench.new_budget(options).room()
+    if pico > room.later.pico or tokens > room.later.tokens:
+        raise BudgetError(
+            f"The input alone of {rows:,} rows, about {tokens:,} tokens or {dollars(to_usd(pico))}, does not fit "
+            f"{room.figures}. Nothing was sent. Raise the cap, or send fewer rows with `limit`."
+        )

@@ -1,0 +1,62 @@
+"""A whole table in one call, without Airflow."""
+
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from deuz_airflow.core.clock import WALL_CLOCK, Clock
+from deuz_airflow.core.errors import NotFoundError
+from deuz_airflow.table.engine import Engine
+from deuz_airflow.table.environment import Environment, PathArgument
+from deuz_airflow.table.options import TableOptions
+from deuz_airflow.table.summary import RunSummary
+from deuz_airflow.table.waiting import Progress, ProgressLog, Wait
+from deuz_airflow.table.workbench import Workbench
+
+log = logging.getLogger(__name__)
+
+
+def run_table(
+    source: Any,
+    output_path: PathArgument,
+    *,
+    api_key: str | None = None,
+    base_url: str | None = None,
+    headers: Mapping[str, str] | None = None,
+    on_progress: Callable[[Progress], None] | None = None,
+    transport: Any = None,
+    clock: Clock = WALL_CLOCK,
+    **options: Any,
+) -> RunSummary:
+    """Send a table through a model, wait, and write it back as Parquet with the answers and their cost.
+
+    `options` are those of `TableOptions`. If the call is interrupted, its batches go on, and the same call resumes.
+    """
+    checked = TableOptions.check({"source": source, "output_path": output_path, **options})
+    return run_to_end(checked, Environment(api_key, base_url, headers, transport, clock), on_progress)
+
+
+def run_to_end(
+    options: TableOptions, environment: Environment, on_progress: Callable[[Progress], None] | None = None
+) -> RunSummary:
+    report = on_progress or ProgressLog(log.info, environment.clock)
+    with Workbench(options.output_path, environment, options) as bench:
+        engine = Engine(bench, report)
+        claim = engine.begin(options)
+        progressed_at = environment.clock.now()
+        while isinstance(outcome := engine.step(claim, progressed_at), Wait):
+            progressed_at = sleep_through(outcome, bench, report)
+    assert outcome is not None
+    return outcome
+
+
+def sleep_through(wait: Wait, bench: Workbench, report: Callable[[Progress], None]) -> float:
+    """Block until the next step is due, and give the time of the last progress."""
+    report(wait.progress())
+    try:
+        gateway = bench.gateway(wait.model)
+        watched = gateway.watch(**wait.watch_arguments(), on_status=lambda statuses: report(wait.progress(statuses)))
+    except NotFoundError:
+        # The next step meets the same error, and knows what it means.
+        return wait.progressed_at
+    return watched.progressed_at
