@@ -6,6 +6,7 @@ from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
+_LOCAL_DATE_TIME = r"^\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])T([01]\d|2[0-3]):[0-5]\d:[0-5]\d$"
 _BOUNDS = {
     "ge": "minimum",
     "le": "maximum",
@@ -30,7 +31,7 @@ class _Asked(GenerateJsonSchema):
     def datetime_schema(self, schema: core_schema.DatetimeSchema) -> JsonSchemaValue:
         if schema.get("tz_constraint") == "naive":
             # Under `date-time` a provider always writes an offset, which this field would then refuse.
-            return {"type": "string", "format": "date-time-local", "pattern": r"^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d$"}
+            return {"type": "string", "format": "date-time-local", "pattern": _LOCAL_DATE_TIME}
         return super().datetime_schema(schema)
 
 
