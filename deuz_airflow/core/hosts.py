@@ -8,7 +8,7 @@ from .errors import BatchError
 HOUR = 3600
 MB = 1_000_000
 
-Protocol = Literal["openai-responses", "openai-chat", "anthropic", "gemini"]
+ProtocolName = Literal["openai-responses", "openai-chat", "anthropic", "gemini"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,12 +17,14 @@ class Host:
 
     provider: str
     title: str
-    protocol: Protocol
+    protocol: ProtocolName
     """The shape of request and reply bodies."""
     batch_api: Literal["openai", "anthropic", "gemini", "openrouter"]
     base_url: str | None
     """None where every customer has their own."""
     base_url_variable: str
+    domains: tuple[str, ...]
+    """The vendor's own domains: they need a key, and may be sent the one from the environment."""
     api_root: str = ""
     """The path under which the API lives. A base URL is taken with or without it."""
     key_variables: tuple[str, ...]
@@ -44,6 +46,7 @@ _OPENAI = Host(
     batch_api="openai",
     base_url="https://api.openai.com/v1",
     base_url_variable="OPENAI_BASE_URL",
+    domains=("openai.com",),
     key_variables=("OPENAI_API_KEY",),
     max_requests=50_000,
     max_bytes=200 * MB,
@@ -59,6 +62,7 @@ HOSTS = {
         batch_api="anthropic",
         base_url="https://api.anthropic.com",
         base_url_variable="ANTHROPIC_BASE_URL",
+        domains=("anthropic.com",),
         api_root="/v1",
         key_variables=("ANTHROPIC_API_KEY",),
         key_header="x-api-key",
@@ -74,6 +78,7 @@ HOSTS = {
         batch_api="gemini",
         base_url="https://generativelanguage.googleapis.com",
         base_url_variable="GOOGLE_GEMINI_BASE_URL",
+        domains=("googleapis.com",),
         api_root="/v1beta",
         key_variables=("GOOGLE_API_KEY", "GEMINI_API_KEY"),
         key_header="x-goog-api-key",
@@ -90,6 +95,7 @@ HOSTS = {
         batch_api="openai",
         base_url=None,
         base_url_variable="AZURE_OPENAI_ENDPOINT",
+        domains=("azure.com", "azure.us", "azure.cn", "microsoft.com"),
         api_root="/openai/v1",
         key_variables=("AZURE_OPENAI_API_KEY",),
         key_header="api-key",
@@ -105,9 +111,11 @@ HOSTS = {
         batch_api="openrouter",
         base_url="https://openrouter.ai/api/v1",
         base_url_variable="OPENROUTER_BASE_URL",
+        domains=("openrouter.ai",),
         key_variables=("OPENROUTER_API_KEY",),
         max_requests=5_000,
         max_bytes=200 * MB,
+        window_seconds=96 * HOUR,  # that of its slowest upstream provider
         inline_attachments=False,
     ),
 }

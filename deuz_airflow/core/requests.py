@@ -102,6 +102,11 @@ class Message(_Model):
     def parts(self) -> list[Part]:
         return [TextPart(text=self.content)] if isinstance(self.content, str) else self.content
 
+    @property
+    def text(self) -> str:
+        """The text parts, one paragraph each."""
+        return "\n\n".join(part.text for part in self.parts if isinstance(part, TextPart))
+
     @model_validator(mode="after")
     def _only_users_attach(self) -> Self:
         if self.role != "user" and not all(isinstance(part, TextPart) for part in self.parts):

@@ -1,0 +1,163 @@
+"""Anthropic's Messages protocol."""
+
+from typing import Any
+
+import msgspec
+
+from ..replies import Reply, Status, Usage
+from ..requests import ImagePart, Message, Part, TextPart
+from .base import Json, Protocol, Recipe, Wire, base64, content_of, present
+from .outcomes import Fault, answered, errored, not_run, unreadable
+
+_STATUSES: dict[str | None, Status] = {
+    "end_turn": "succeeded",
+    "stop_sequence": "succeeded",
+    "max_tokens": "truncated",
+    "model_context_window_exceeded": "truncated",
+    "refusal": "refused",
+}
+
+# A refusal in these categories that comes before any output is not billed, although its usage shows tokens.
+_FREE_REFUSALS = (None, "cyber", "general_harms")
+
+
+def write(recipe: Recipe, instructions: str | None, turns: list[Message]) -> Json:
+    settings, shape = recipe.settings, recipe.shape
+    unthinking = settings.effort == "none"
+    output_config = present(effort=None if unthinking else settings.effort)
+    tool: Json = {}
+    if shape and shape.as_tool:
+        tool["tools"] = [present(name=shape.name, description=shape.description, input_schema=shape.schema)]
+        tool["tool_choice"] = {"type": "tool", "name": shape.name}
+    elif shape:
+        output_config["format"] = {"type": "json_schema", "schema": shape.described}
+    return present(
+        model=recipe.model,
+        max_tokens=settings.max_output_tokens,
+        system=_system(recipe, instructions) if instructions else None,
+        messages=[{"role": turn.role, "content": content_of(turn, _part)} for turn in turns],
+        temperature=settings.temperature,
+        top_p=settings.top_p,
+        stop_sequences=settings.stop_sequences or None,
+        thinking={"type": recipe.can.thinking_off} if unthinking and recipe.can.thinking_off else None,
+        output_config=output_config or None,
+        **tool,
+    )
+
+
+def _system(recipe: Recipe, instructions: str) -> str | list[Json]:
+    if recipe.cache is None:
+        return instructions
+    mark = present(type="ephemeral", ttl="1h" if recipe.cache == "long" else None)
+    return [{"type": "text", "text": instructions, "cache_control": mark}]
+
+
+def _part(part: Part) -> Json:
+    if isinstance(part, TextPart):
+        return {"type": "text", "text": part.text}
+    inline = {"type": "base64", "media_type": part.mime, "data": base64(part)}
+    return {
+        "type": "image" if isinstance(part, ImagePart) else "document",
+        "source": {"type": "url", "url": part.url} if part.url else inline,
+    }
+
+
+class _Block(Wire):
+    type: str = ""
+    text: str | None = None
+    input: msgspec.Raw = msgspec.Raw()
+
+
+class _CacheCreation(Wire):
+    ephemeral_1h_input_tokens: int | None = None
+
+
+class _OutputDetails(Wire):
+    thinking_tokens: int | None = None
+
+
+class _Usage(Wire):
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cache_read_input_tokens: int | None = None
+    cache_creation_input_tokens: int | None = None
+    cache_creation: _CacheCreation | None = None
+    output_tokens_details: _OutputDetails | None = None
+
+    def uniform(self) -> Usage | None:
+        if self.input_tokens is None and self.output_tokens is None:
+            return None
+        read, written = self.cache_read_input_tokens or 0, self.cache_creation_input_tokens or 0
+        long = (
+            min(self.cache_creation.ephemeral_1h_input_tokens or 0, written) if written and self.cache_creation else 0
+        )
+        thinking = (self.output_tokens_details and self.output_tokens_details.thinking_tokens) or 0
+        # Anthropic alone leaves cache reads and writes out of its input count.
+        return Usage((self.input_tokens or 0) + read + written, self.output_tokens or 0, read, written, long, thinking)
+
+
+class _StopDetails(Wire):
+    category: str | None = None
+    explanation: str | None = None
+
+
+class _Body(Wire):
+    content: list[_Block]
+    stop_reason: str | None = None
+    stop_details: _StopDetails | None = None
+    usage: _Usage | None = None
+
+
+class _Result(Wire):
+    type: str
+    message: _Body | None = None
+    error: Fault | None = None
+
+
+class _Line(Wire):
+    result: _Result
+    custom_id: Any = None
+
+
+def read_body(body: _Body) -> Reply:
+    reason = body.stop_reason
+    status = _STATUSES.get(reason, "invalid")
+    usage = body.usage.uniform() if body.usage else None
+    text = ""
+    for block in body.content:
+        if block.type == "text":
+            text += block.text or ""
+        elif block.type == "tool_use":
+            text = bytes(block.input).decode(errors="replace")
+            status = "succeeded" if reason == "tool_use" else status
+            break
+    if status != "refused":
+        return answered(status, text, reason, usage)
+    details = body.stop_details or _StopDetails()
+    reply = answered(status, text, reason, usage, ": ".join(filter(None, (details.category, details.explanation))))
+    if not text and not (usage and usage.reasoning_tokens) and details.category in _FREE_REFUSALS:
+        reply.billing = "released"
+    return reply
+
+
+def read_line(line: _Line) -> Reply:
+    result = line.result
+    if result.message is not None:
+        return read_body(result.message)
+    if result.type == "errored":
+        fault = (result.error or Fault()).inner
+        return errored(fault.implied_status, fault, free=True)
+    if result.type in ("canceled", "expired"):
+        return not_run("expired" if result.type == "expired" else "cancelled")
+    return unreadable(f"a result of type {result.type!r} without a message")
+
+
+PROTOCOL = Protocol(
+    dialect="anthropic",
+    path="/messages",
+    write=write,
+    body=msgspec.json.Decoder(_Body),
+    read_body=read_body,
+    line=msgspec.json.Decoder(_Line),
+    read_line=read_line,
+)

@@ -1,0 +1,205 @@
+"""What a provider module supplies: a `Protocol` for request and reply bodies, and a `BatchApi` for the calls."""
+
+from abc import ABC, abstractmethod
+from base64 import b64encode
+from collections.abc import Callable, Generator, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import IO, Any, ClassVar, Literal, NamedTuple, TypeVar
+from urllib.parse import quote
+
+import msgspec
+
+from ..batches import BatchStatus
+from ..hosts import ModelRef
+from ..replies import Reply
+from ..requests import ImagePart, Message, Part, PdfPart, RequestSettings
+from ..rules import Capabilities
+
+T = TypeVar("T")
+Json = dict[str, Any]
+
+BLOCK_BYTES = 1 << 20
+
+
+class Wire(msgspec.Struct, gc=False):
+    """A provider's JSON object. Subclasses name only the fields that we read, and the decoder skips the rest."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    """An output schema in the provider's subset."""
+
+    name: str
+    description: str | None
+    schema: Json
+    as_tool: bool
+
+    @property
+    def described(self) -> Json:
+        """For a provider that has no field for the description beside the schema."""
+        return self.schema | present(description=self.description)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that the requests of one writer share, already fitted to the model."""
+
+    model: str
+    settings: RequestSettings
+    can: Capabilities
+    shape: Shape | None
+    json_object: bool
+    """Ask for a JSON object without giving the provider a schema to enforce."""
+    cache: Literal["short", "long"] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Protocol:
+    """How one API spells a request and its reply, in a batch and in a direct call alike."""
+
+    dialect: Literal["openai", "anthropic", "gemini"]
+    path: str
+    """Of a direct call, under the base URL."""
+    write: Callable[[Recipe, str | None, list[Message]], Json]
+    """Builds the body from the recipe, the instructions and the turns."""
+    body: msgspec.json.Decoder[Any]
+    read_body: Callable[[Any], Reply]
+    line: msgspec.json.Decoder[Any]
+    """Decodes a result line to a struct that has `custom_id`."""
+    read_line: Callable[[Any], Reply]
+
+
+@dataclass(frozen=True)
+class Payload:
+    """A spooled batch, sent in large pieces. It can be iterated again, so that a call can be repeated."""
+
+    file: IO[bytes]
+    size: int
+    closing: bytes
+    """What follows the file's bytes. `size` includes it."""
+
+    def __iter__(self) -> Iterator[bytes]:
+        self.file.seek(0)
+        while block := self.file.read(BLOCK_BYTES):
+            yield block
+        if self.closing:
+            yield self.closing
+
+
+@dataclass(frozen=True)
+class Call:
+    """One HTTP request, without credentials."""
+
+    method: Literal["GET", "POST", "DELETE"]
+    url: str
+    params: Mapping[str, str | int] | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)
+    content: bytes | Payload | None = field(default=None, repr=False)
+    form: Mapping[str, str] | None = None
+    files: Mapping[str, tuple[str, IO[bytes], str]] | None = None
+
+
+class Response(NamedTuple):
+    """The successful answer to a `Call`."""
+
+    content: bytes
+    headers: Mapping[str, str]
+
+
+Flow = Generator[Call, Response, T]
+"""Several calls in a row, where each depends on the answer to the last."""
+
+
+class Download(NamedTuple):
+    """Where some of a batch's results are: a JSONL file, or with `read_page` the first of several JSON pages."""
+
+    call: Call
+    read_page: Callable[[bytes], tuple[list[msgspec.Raw], Call | None]] | None = None
+
+
+class Framing(NamedTuple):
+    """How lines are wrapped and joined. Without an `opening` they are JSONL; with one, items of a JSON array."""
+
+    before_id: bytes
+    before_body: bytes
+    opening: bytes = b""
+    closing: bytes = b""
+
+
+class BatchApi(ABC):
+    """The calls of one batch API, for one model at one base URL."""
+
+    labelled: ClassVar[bool] = True
+    """False where a batch has no field for our token, so that only its result ids prove whose it is."""
+    bills_unreturned: ClassVar[bool] = False
+    """A batch that stops early may charge for requests whose results it does not return."""
+
+    def __init__(self, model: ModelRef, url: str) -> None:
+        self.model = model
+        self.url = url
+
+    @staticmethod
+    @abstractmethod
+    def framing(model: ModelRef) -> Framing: ...
+
+    @abstractmethod
+    def create(self, payload: Payload, token: str, upload_id: str | None, display_name: str | None) -> Call: ...
+
+    @abstractmethod
+    def status(self, batch_id: str) -> Call: ...
+
+    @abstractmethod
+    def read_status(self, content: bytes) -> BatchStatus:
+        """Read the answer to `create` or `status`."""
+
+    @abstractmethod
+    def listing(self, size: int, cursor: str | None) -> Call: ...
+
+    @abstractmethod
+    def read_listing(self, content: bytes) -> tuple[list[BatchStatus], str | None]:
+        """A page's batches, and the cursor of the next page."""
+
+    @abstractmethod
+    def cancel(self, batch_id: str) -> Call: ...
+
+    @abstractmethod
+    def download(self, ref: str) -> Download:
+        """How to fetch one of a status's `result_refs`."""
+
+    def models(self) -> Call:
+        return Call("GET", f"{self.url}/models")
+
+    def ask(self, path: str, body: bytes) -> Call:
+        return Call("POST", self.url + path, content=body)
+
+
+class FileBatchApi(BatchApi):
+    """A batch API that takes its requests as an uploaded file."""
+
+    @abstractmethod
+    def upload(self, payload: Payload, token: str) -> Flow[str]: ...
+
+    @abstractmethod
+    def delete_upload(self, upload_id: str) -> Call: ...
+
+
+def present(**fields: Any) -> Json:
+    """The fields that are set. Providers treat a null differently from an absent key."""
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def segment(name: str) -> str:
+    """An id as one segment of a URL's path."""
+    return quote(name, safe="")
+
+
+def content_of(turn: Message, spell: Callable[[Part], Json]) -> str | list[Json]:
+    return turn.content if isinstance(turn.content, str) else list(map(spell, turn.content))
+
+
+def base64(part: ImagePart | PdfPart) -> str:
+    return b64encode(part.data or b"").decode()
+
+
+def data_url(part: ImagePart | PdfPart) -> str:
+    return part.url or f"data:{part.mime};base64,{base64(part)}"

@@ -1,0 +1,173 @@
+"""Gemini's generateContent protocol, in the REST spelling."""
+
+from typing import Any
+
+import msgspec
+
+from ..replies import Reply, Status, Usage
+from ..requests import Message, Part, TextPart
+from .base import Json, Protocol, Recipe, Wire, base64, present
+from .outcomes import Fault, answered, errored, not_run
+
+_BLOCKS = ("SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII")
+_IMAGE_BLOCKS = ("IMAGE_SAFETY", "IMAGE_PROHIBITED_CONTENT", "IMAGE_RECITATION")
+_STATUSES: dict[str | None, Status] = {
+    "STOP": "succeeded",
+    "MAX_TOKENS": "truncated",
+    "CONTINUATION": "truncated",
+    **dict.fromkeys(_BLOCKS + _IMAGE_BLOCKS, "refused"),
+}
+_THINKING_BUDGETS = {"none": 0, "minimal": 512, "low": 1024, "medium": 8192}
+_HIGHEST_THINKING_BUDGET = 24_576
+_GRPC_CANCELLED = 1
+_HTTP_BY_GRPC = {3: 400, 5: 404, 7: 403, 8: 429, 9: 400, 11: 400, 16: 401}
+
+
+def write(recipe: Recipe, instructions: str | None, turns: list[Message]) -> Json:
+    settings, shape = recipe.settings, recipe.shape
+    config = present(
+        maxOutputTokens=settings.max_output_tokens,
+        temperature=settings.temperature,
+        topP=settings.top_p,
+        stopSequences=settings.stop_sequences or None,
+        thinkingConfig=_thinking(recipe),
+    )
+    tool: Json = {}
+    if shape and shape.as_tool:
+        function = present(name=shape.name, description=shape.description, parametersJsonSchema=shape.schema)
+        tool["tools"] = [{"functionDeclarations": [function]}]
+        tool["toolConfig"] = {"functionCallingConfig": {"mode": "ANY", "allowedFunctionNames": [shape.name]}}
+    elif shape or recipe.json_object:
+        config |= present(responseMimeType="application/json", responseJsonSchema=shape and shape.described)
+    return present(
+        systemInstruction={"parts": [{"text": instructions}]} if instructions else None,
+        contents=[
+            {"role": "model" if turn.role == "assistant" else "user", "parts": list(map(_part, turn.parts))}
+            for turn in turns
+        ],
+        generationConfig=config,
+        **tool,
+    )
+
+
+def _thinking(recipe: Recipe) -> Json | None:
+    effort = recipe.settings.effort
+    if effort is None:
+        return None
+    if recipe.can.thinking_budget or effort == "none":
+        return {"thinkingBudget": _THINKING_BUDGETS.get(effort, _HIGHEST_THINKING_BUDGET)}
+    return {"thinkingLevel": effort.upper()}
+
+
+def _part(part: Part) -> Json:
+    if isinstance(part, TextPart):
+        return {"text": part.text}
+    if part.url:
+        return {"fileData": present(mimeType=part.mime, fileUri=part.url)}
+    return {"inlineData": {"mimeType": part.mime, "data": base64(part)}}
+
+
+class Camel(Wire, rename="camel"):
+    """An object whose keys are in camelCase."""
+
+
+class _FunctionCall(Wire):
+    args: msgspec.Raw = msgspec.Raw(b"{}")
+
+
+class _Part(Camel):
+    text: str | None = None
+    thought: bool | None = None
+    function_call: _FunctionCall | None = None
+
+
+class _Content(Wire):
+    parts: list[_Part] | None = None
+
+
+class _Candidate(Camel):
+    content: _Content | None = None
+    finish_reason: str | None = None
+    finish_message: str | None = None
+
+
+class _Feedback(Camel):
+    block_reason: str | None = None
+    block_reason_message: str | None = None
+
+
+class _Usage(Camel):
+    prompt_token_count: int = 0
+    tool_use_prompt_token_count: int = 0
+    cached_content_token_count: int = 0
+    candidates_token_count: int = 0
+    thoughts_token_count: int = 0
+
+    def uniform(self) -> Usage | None:
+        inputs = self.prompt_token_count + self.tool_use_prompt_token_count
+        # Gemini alone leaves thinking out of its output count.
+        outputs = self.candidates_token_count + self.thoughts_token_count
+        if not inputs and not outputs:
+            return None
+        return Usage(inputs, outputs, self.cached_content_token_count, 0, 0, self.thoughts_token_count)
+
+
+class _Body(Camel):
+    candidates: list[_Candidate] | None = None
+    prompt_feedback: _Feedback | None = None
+    usage_metadata: _Usage | None = None
+
+
+class _Metadata(Wire):
+    key: Any = None
+
+
+class _Line(Wire):
+    custom_id: Any = msgspec.field(default=None, name="key")
+    metadata: _Metadata | None = None
+    response: _Body | None = None
+    error: Fault | None = None
+
+    def __post_init__(self) -> None:
+        if self.custom_id is None and self.metadata:  # an inline result
+            self.custom_id = self.metadata.key
+
+
+def read_body(body: _Body) -> Reply:
+    usage = body.usage_metadata.uniform() if body.usage_metadata else None
+    if not body.candidates:
+        feedback = body.prompt_feedback or _Feedback()
+        if feedback.block_reason:
+            return answered("refused", None, feedback.block_reason, usage, feedback.block_reason_message)
+        return errored(0, Fault("The reply holds no candidates."), usage=usage)
+    candidate = body.candidates[0]
+    text = None
+    for part in (candidate.content and candidate.content.parts) or ():
+        if part.function_call:
+            text = bytes(part.function_call.args).decode(errors="replace")
+            break
+        if part.text is not None and not part.thought:
+            text = part.text if text is None else text + part.text
+    reason = candidate.finish_reason
+    return answered(_STATUSES.get(reason, "invalid"), text, reason, usage, candidate.finish_message)
+
+
+def read_line(line: _Line) -> Reply:
+    if line.response is not None:
+        return read_body(line.response)
+    fault = line.error or Fault()
+    code = fault.implied_status
+    if code == _GRPC_CANCELLED:
+        return not_run("cancelled")
+    return errored(_HTTP_BY_GRPC.get(code, code), fault)
+
+
+PROTOCOL = Protocol(
+    dialect="gemini",
+    path=":generateContent",
+    write=write,
+    body=msgspec.json.Decoder(_Body),
+    read_body=read_body,
+    line=msgspec.json.Decoder(_Line),
+    read_line=read_line,
+)

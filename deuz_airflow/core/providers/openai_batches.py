@@ -1,0 +1,137 @@
+"""OpenAI's Files and Batches API, which Azure speaks too."""
+
+import msgspec
+
+from ..batches import BatchStatus, Counts, State
+from ..hosts import ModelRef
+from .base import Call, Download, FileBatchApi, Flow, Framing, Payload, Wire, present, segment
+from .codec import decode, encode
+from .outcomes import Fault
+
+ENDPOINTS = {"openai-responses": "/v1/responses", "openai-chat": "/v1/chat/completions"}
+
+STATES: dict[str, State] = {
+    "validating": "pending",
+    "cancelling": "cancelling",
+    "completed": "completed",
+    "cancelled": "cancelled",
+    "expired": "expired",
+    "failed": "failed",
+}
+
+# An upload that a crash leaves behind goes by itself. Azure takes no shorter life than this.
+_UPLOAD_SECONDS = 14 * 24 * 3600
+_LONGEST_LABEL = 512
+
+
+class RequestCounts(Wire):
+    total: int = 0
+    completed: int = 0
+    failed: int = 0
+
+    def uniform(self) -> Counts:
+        return Counts(self.total, self.completed, self.failed)
+
+
+class _File(Wire):
+    id: str
+
+
+class _Errors(Wire):
+    data: list[Fault] | None = None
+
+
+class _Metadata(Wire):
+    deuz_token: str | None = None
+
+
+class _Batch(Wire):
+    id: str
+    status: str
+    created_at: float | None = None
+    expires_at: float | None = None
+    output_file_id: str | None = None
+    error_file_id: str | None = None
+    errors: _Errors | None = None
+    request_counts: RequestCounts | None = None
+    metadata: _Metadata | None = None
+
+    def uniform(self) -> BatchStatus:
+        faults = (self.errors and self.errors.data) or []
+        quota = next((fault for fault in faults if fault.queue_full), Fault())
+        return BatchStatus(
+            id=self.id,
+            state=STATES.get(self.status, "running"),
+            provider_state=self.status,
+            counts=(self.request_counts or RequestCounts()).uniform(),
+            created_at=self.created_at,
+            expires_at=self.expires_at,
+            # A fault in the request settings is reported once for every line.
+            error="; ".join(list(dict.fromkeys(fault.text for fault in faults))[:3]) or None,
+            queue_full=quota.queue_full,
+            queue_limit=quota.queue_limit,
+            out_of_credit=any(fault.out_of_credit for fault in faults),
+            label=self.metadata.deuz_token if self.metadata else None,
+            result_refs=tuple(filter(None, (self.output_file_id, self.error_file_id))),
+        )
+
+
+class _Listing(Wire):
+    data: list[_Batch]
+    has_more: bool = False
+
+
+_FILE = msgspec.json.Decoder(_File)
+_BATCH = msgspec.json.Decoder(_Batch)
+_LISTING = msgspec.json.Decoder(_Listing)
+
+
+class OpenAIBatches(FileBatchApi):
+    @staticmethod
+    def framing(model: ModelRef) -> Framing:
+        url = ENDPOINTS[model.host.protocol].encode()
+        return Framing(b'{"custom_id":"', b'","method":"POST","url":"%b","body":' % url)
+
+    def upload(self, payload: Payload, token: str) -> Flow[str]:
+        response = yield Call(
+            "POST",
+            f"{self.url}/files",
+            form={
+                "purpose": "batch",
+                "expires_after[anchor]": "created_at",
+                "expires_after[seconds]": str(_UPLOAD_SECONDS),
+            },
+            files={"file": (f"deuz-{token}.jsonl", payload.file, "application/jsonl")},
+        )
+        return decode(_FILE, response.content).id
+
+    def delete_upload(self, upload_id: str) -> Call:
+        return Call("DELETE", f"{self.url}/files/{segment(upload_id)}")
+
+    def create(self, payload: Payload, token: str, upload_id: str | None, display_name: str | None) -> Call:
+        batch = {
+            "input_file_id": upload_id,
+            "endpoint": ENDPOINTS[self.model.host.protocol],
+            "completion_window": "24h",
+            "metadata": present(deuz_token=token, display_name=display_name and display_name[:_LONGEST_LABEL]),
+        }
+        return Call("POST", f"{self.url}/batches", content=encode(batch))
+
+    def status(self, batch_id: str) -> Call:
+        return Call("GET", f"{self.url}/batches/{segment(batch_id)}")
+
+    def read_status(self, content: bytes) -> BatchStatus:
+        return decode(_BATCH, content).uniform()
+
+    def listing(self, size: int, cursor: str | None) -> Call:
+        return Call("GET", f"{self.url}/batches", present(limit=size, after=cursor))
+
+    def read_listing(self, content: bytes) -> tuple[list[BatchStatus], str | None]:
+        page = decode(_LISTING, content)
+        return [batch.uniform() for batch in page.data], page.data[-1].id if page.has_more and page.data else None
+
+    def cancel(self, batch_id: str) -> Call:
+        return Call("POST", f"{self.url}/batches/{segment(batch_id)}/cancel")
+
+    def download(self, ref: str) -> Download:
+        return Download(Call("GET", f"{self.url}/files/{segment(ref)}/content"))

@@ -1,0 +1,130 @@
+"""OpenAI's Chat Completions protocol, which Azure, OpenRouter and local servers speak too."""
+
+import msgspec
+
+from ..replies import Reply, Status
+from ..requests import ImagePart, Message, Part, TextPart
+from .base import Json, Protocol, Recipe, Wire, content_of, data_url, present
+from .openai_common import (
+    Costed,
+    InputDetails,
+    Line,
+    OutputDetails,
+    cache_options,
+    instructions_part,
+    line_reader,
+    marks_cache,
+    usage_of,
+)
+from .outcomes import Fault, answered, errored
+
+_STATUSES: dict[str | None, Status] = {"stop": "succeeded", "length": "truncated", "content_filter": "refused"}
+
+
+def write(recipe: Recipe, instructions: str | None, turns: list[Message]) -> Json:
+    settings = recipe.settings
+    messages = [{"role": turn.role, "content": content_of(turn, _part)} for turn in turns]
+    if instructions:
+        marked = [instructions_part(recipe, "text", instructions)]
+        messages.insert(0, {"role": "system", "content": marked if marks_cache(recipe) else instructions})
+    return present(
+        model=recipe.model,
+        messages=messages,
+        max_completion_tokens=settings.max_output_tokens,
+        temperature=settings.temperature,
+        top_p=settings.top_p,
+        stop=settings.stop_sequences or None,
+        reasoning_effort=settings.effort,
+        prompt_cache_options=cache_options(recipe),
+        **_output_format(recipe),
+    )
+
+
+def _part(part: Part) -> Json:
+    if isinstance(part, TextPart):
+        return {"type": "text", "text": part.text}
+    if isinstance(part, ImagePart):
+        return {"type": "image_url", "image_url": {"url": data_url(part)}}
+    return {"type": "file", "file": {"filename": part.filename, "file_data": data_url(part)}}
+
+
+def _output_format(recipe: Recipe) -> Json:
+    shape = recipe.shape
+    if shape is None:
+        return {"response_format": {"type": "json_object"}} if recipe.json_object else {}
+    named = present(name=shape.name, description=shape.description, strict=True)
+    if shape.as_tool:
+        return {
+            "tools": [{"type": "function", "function": named | {"parameters": shape.schema}}],
+            "tool_choice": {"type": "function", "function": {"name": shape.name}},
+        }
+    return {"response_format": {"type": "json_schema", "json_schema": named | {"schema": shape.schema}}}
+
+
+class _Function(Wire):
+    arguments: str = ""
+
+
+class _ToolCall(Wire):
+    function: _Function | None = None
+
+
+class _Message(Wire):
+    content: str | None = None
+    refusal: str | None = None
+    tool_calls: list[_ToolCall] | None = None
+
+
+class _Choice(Wire):
+    message: _Message = msgspec.field(default_factory=_Message)
+    finish_reason: str | None = None
+    error: Fault | None = None
+
+
+class _Usage(Costed):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: InputDetails | None = None
+    completion_tokens_details: OutputDetails | None = None
+
+
+class _Body(Wire):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    provider: str | None = None
+    error: Fault | None = None
+
+
+def read_body(body: _Body) -> Reply:
+    counts = body.usage or _Usage()
+    usage = usage_of(
+        counts.prompt_tokens, counts.completion_tokens, counts.prompt_tokens_details, counts.completion_tokens_details
+    )
+    choice = body.choices[0] if body.choices else _Choice(error=body.error or Fault("The reply holds no choices."))
+    message, reason = choice.message, choice.finish_reason
+    if choice.error and not message.content:
+        reply = errored(choice.error.implied_status, choice.error, usage=usage)
+    elif message.refusal:
+        reply = answered("refused", message.content or message.refusal, "refusal", usage, message.refusal)
+    elif message.tool_calls and (function := message.tool_calls[0].function):
+        status = "succeeded" if reason == "tool_calls" else _STATUSES.get(reason, "invalid")
+        reply = answered(status, function.arguments, reason, usage)
+    else:
+        reply = answered(_STATUSES.get(reason, "invalid"), message.content, reason, usage)
+    reply.served_by = body.provider
+    if counts.cost is not None:
+        reply.reported_cost_pico = counts.cost_pico()
+    return reply
+
+
+_BODY = msgspec.json.Decoder(_Body)
+
+PROTOCOL = Protocol(
+    dialect="openai",
+    path="/chat/completions",
+    write=write,
+    body=_BODY,
+    read_body=read_body,
+    line=msgspec.json.Decoder(Line[_Body]),
+    read_line=line_reader(_BODY, read_body),
+)

@@ -1,0 +1,119 @@
+"""What OpenAI's two protocols share: the wrapper of a result line, usage, and prompt caching."""
+
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from ..money import to_pico
+from ..replies import Reply, Usage
+from .base import Json, Recipe, Wire, present
+from .codec import UNREADABLE, decode
+from .outcomes import Fault, errored, not_run, read_fault, unreadable
+
+Body = TypeVar("Body")
+
+
+class _Response(Wire, Generic[Body]):
+    status_code: int | None = None
+    body: Body | str | None = None
+
+
+class Line(Wire, Generic[Body]):
+    custom_id: Any = None
+    response: _Response[Body] | None = None
+    error: Fault | None = None
+
+
+def line_reader(decoder: msgspec.json.Decoder[Any], read_body: Callable[[Any], Reply]) -> Callable[[Line[Any]], Reply]:
+    def read_line(line: Line[Any]) -> Reply:
+        response = line.response
+        if response is None or response.status_code != 200 or response.body is None:
+            return _read_failure(line)
+        if not isinstance(response.body, str):
+            return read_body(response.body)
+        # Some compatible servers put the body in a string.
+        try:
+            return read_body(decode(decoder, response.body.encode()))
+        except UNREADABLE as error:
+            return unreadable(error)
+
+    return read_line
+
+
+def _read_failure(line: Line[Any]) -> Reply:
+    response = line.response or _Response()
+    if isinstance(response.body, str):
+        fault = read_fault(response.body.encode())
+    else:
+        fault = (response.body and response.body.error) or line.error or Fault()
+    if fault.code == "batch_expired":
+        return not_run("expired")
+    if fault.code == "batch_cancelled":
+        return not_run("cancelled")
+    return errored(response.status_code or fault.implied_status, fault)
+
+
+class _WriteDetails(Wire):
+    ttl_12h_tokens: int | None = None
+
+
+class InputDetails(Wire):
+    cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
+    cache_write_tokens_details: _WriteDetails | None = None
+
+
+class OutputDetails(Wire):
+    reasoning_tokens: int | None = None
+
+
+def usage_of(
+    inputs: int | None, outputs: int | None, details: InputDetails | None, output_details: OutputDetails | None
+) -> Usage | None:
+    if inputs is None and outputs is None:
+        return None
+    inputs = inputs or 0
+    reasoning = (output_details and output_details.reasoning_tokens) or 0
+    if details is None or not (details.cached_tokens or details.cache_write_tokens):
+        return Usage(inputs, outputs or 0, 0, 0, 0, reasoning)
+    cached = min(details.cached_tokens or 0, inputs)
+    # Chat's write count is "unadjusted": with the reads it can pass the input.
+    written = min(details.cache_write_tokens or 0, inputs - cached)
+    long = (details.cache_write_tokens_details and details.cache_write_tokens_details.ttl_12h_tokens) or 0
+    return Usage(inputs, outputs or 0, cached, written, min(long, written), reasoning)
+
+
+class _CostDetails(Wire):
+    upstream_inference_cost: float | None = None
+
+
+class Costed(Wire):
+    """The dollars that OpenRouter adds to a usage object."""
+
+    cost: Any = None
+    is_byok: bool | None = None
+    cost_details: _CostDetails | None = None
+
+    def cost_pico(self) -> int | None:
+        if not isinstance(self.cost, int | float):
+            return None
+        # With the user's own upstream key, `cost` is only OpenRouter's fee.
+        upstream = self.cost_details.upstream_inference_cost if self.is_byok and self.cost_details else None
+        return to_pico(self.cost) + to_pico(upstream or 0)
+
+
+def marks_cache(recipe: Recipe) -> bool:
+    return recipe.cache is not None and recipe.can.cache_writes != "free"
+
+
+def cache_options(recipe: Recipe) -> Json | None:
+    """Left alone, newer models charge each row for caching its own prompt, which no other row can read."""
+    if marks_cache(recipe) or recipe.can.cache_writes == "unasked":
+        return present(mode="explicit", ttl="12h" if recipe.cache == "long" else None)
+    return None
+
+
+def instructions_part(recipe: Recipe, part_type: str, instructions: str) -> Json:
+    mark = {"mode": "explicit"} if marks_cache(recipe) else None
+    return present(type=part_type, text=instructions, prompt_cache_breakpoint=mark)

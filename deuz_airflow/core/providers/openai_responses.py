@@ -1,0 +1,146 @@
+"""OpenAI's Responses protocol."""
+
+import msgspec
+
+from ..replies import Reply, Status
+from ..requests import ImagePart, Message, Part, TextPart
+from .base import Json, Protocol, Recipe, Wire, content_of, data_url, present
+from .openai_common import (
+    InputDetails,
+    Line,
+    OutputDetails,
+    cache_options,
+    instructions_part,
+    line_reader,
+    marks_cache,
+    usage_of,
+)
+from .outcomes import Fault, answered, errored
+
+_STATUSES: dict[str | None, Status] = {
+    "completed": "succeeded",
+    "max_output_tokens": "truncated",
+    "content_filter": "refused",
+}
+
+
+def write(recipe: Recipe, instructions: str | None, turns: list[Message]) -> Json:
+    settings = recipe.settings
+    items = [{"role": turn.role, "content": _content(turn)} for turn in turns]
+    # The `instructions` field can't carry a cache mark, and JSON mode looks for the word "JSON" only in the input.
+    if instructions and (marks_cache(recipe) or recipe.json_object):
+        items.insert(0, {"role": "developer", "content": [instructions_part(recipe, "input_text", instructions)]})
+        instructions = None
+    return present(
+        model=recipe.model,
+        instructions=instructions or None,
+        input=items,
+        max_output_tokens=settings.max_output_tokens,
+        store=False,
+        temperature=settings.temperature,
+        top_p=settings.top_p,
+        reasoning=settings.effort and {"effort": settings.effort},
+        prompt_cache_options=cache_options(recipe),
+        **_output_format(recipe),
+    )
+
+
+def _content(turn: Message) -> str | list[Json]:
+    # An assistant turn is refused when it holds `input_text` parts.
+    return turn.text if turn.role == "assistant" else content_of(turn, _part)
+
+
+def _part(part: Part) -> Json:
+    if isinstance(part, TextPart):
+        return {"type": "input_text", "text": part.text}
+    if isinstance(part, ImagePart):
+        return {"type": "input_image", "image_url": data_url(part), "detail": "auto"}
+    if part.url:
+        return {"type": "input_file", "file_url": part.url}
+    return {"type": "input_file", "filename": part.filename, "file_data": data_url(part)}
+
+
+def _output_format(recipe: Recipe) -> Json:
+    shape = recipe.shape
+    if shape is None:
+        return {"text": {"format": {"type": "json_object"}}} if recipe.json_object else {}
+    named = present(name=shape.name, description=shape.description, strict=True)
+    if shape.as_tool:
+        return {
+            "tools": [{"type": "function", **named, "parameters": shape.schema}],
+            "tool_choice": {"type": "function", "name": shape.name},
+        }
+    return {"text": {"format": {"type": "json_schema", **named, "schema": shape.schema}}}
+
+
+class _Part(Wire):
+    type: str = ""
+    text: str | None = None
+    refusal: str | None = None
+
+
+class _Item(Wire):
+    type: str = ""
+    content: list[_Part] | None = None
+    arguments: str | None = None
+
+
+class _Incomplete(Wire):
+    reason: str | None = None
+
+
+class _Usage(Wire):
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    input_tokens_details: InputDetails | None = None
+    output_tokens_details: OutputDetails | None = None
+
+
+class _Body(Wire):
+    status: str | None = None
+    output: list[_Item] | None = None
+    incomplete_details: _Incomplete | None = None
+    usage: _Usage | None = None
+    error: Fault | None = None
+
+
+def read_body(body: _Body) -> Reply:
+    counts = body.usage or _Usage()
+    usage = usage_of(
+        counts.input_tokens, counts.output_tokens, counts.input_tokens_details, counts.output_tokens_details
+    )
+    drafts: list[str] = []
+    refusal = None
+    for item in body.output or ():
+        if item.type == "message":
+            draft = ""
+            for part in item.content or ():
+                draft += part.text or ""
+                refusal = part.refusal or refusal
+            drafts.append(draft)
+        elif item.type == "function_call":
+            drafts.append(item.arguments or "")
+    text = "".join(drafts) if drafts else None
+    if refusal:
+        return answered("refused", text or refusal, "refusal", usage, refusal)
+    if not text and (body.error or body.status in ("failed", None)):
+        fault = body.error or Fault("The response failed, and the provider gave no reason.")
+        return errored(fault.implied_status, fault, usage=usage)
+    reason = (body.incomplete_details and body.incomplete_details.reason) or body.status
+    reply = answered(_STATUSES.get(reason, "invalid"), text, reason, usage)
+    if len(drafts) > 1:
+        reply.drafts = drafts
+    return reply
+
+
+_BODY = msgspec.json.Decoder(_Body)
+
+PROTOCOL = Protocol(
+    dialect="openai",
+    path="/responses",
+    write=write,
+    body=_BODY,
+    read_body=read_body,
+    line=msgspec.json.Decoder(Line[_Body]),
+    read_line=line_reader(_BODY, read_body),
+)

@@ -1,0 +1,98 @@
+"""OpenRouter's batch API: OpenAI's states and result lines, but requests inline, results in pages, and no label."""
+
+from functools import partial
+
+import msgspec
+
+from ..batches import BatchStatus
+from ..hosts import ModelRef
+from .base import BatchApi, Call, Download, Framing, Payload, Wire, present, segment
+from .codec import decode, encode
+from .openai_batches import ENDPOINTS, STATES, RequestCounts
+from .openai_common import Costed
+from .outcomes import Fault
+
+_PAGE_ROWS = 500
+
+
+class _Batch(Wire):
+    id: str
+    status: str
+    created_at: float | None = None
+    expires_at: float | None = None
+    provider: str | None = None
+    error: Fault | None = None
+    request_counts: RequestCounts | None = None
+    usage: Costed | None = None
+
+    def uniform(self) -> BatchStatus:
+        counts = (self.request_counts or RequestCounts()).uniform()
+        fault = self.error or Fault()
+        return BatchStatus(
+            id=self.id,
+            state=STATES.get(self.status, "running"),
+            provider_state=self.status,
+            counts=counts,
+            created_at=self.created_at,
+            expires_at=self.expires_at,
+            error=fault.text or None,
+            out_of_credit=fault.out_of_credit,
+            reported_cost_pico=self.usage.cost_pico() if self.usage else None,
+            served_by=self.provider,
+            result_refs=() if self.status == "failed" and not counts.succeeded else (self.id,),
+        )
+
+
+class _Listing(Wire):
+    data: list[_Batch]
+    has_more: bool = False
+
+
+class _Page(Wire):
+    data: list[msgspec.Raw]
+    next_cursor: str | None = None
+
+
+_BATCH = msgspec.json.Decoder(_Batch)
+_LISTING = msgspec.json.Decoder(_Listing)
+_PAGE = msgspec.json.Decoder(_Page)
+
+
+class OpenRouterBatches(BatchApi):
+    labelled = False
+    bills_unreturned = True
+
+    @staticmethod
+    def framing(model: ModelRef) -> Framing:
+        # The server reads the body as a stream, so `requests` has to come last.
+        opening = b'{"endpoint":%b,"model":%b,"requests":[' % (encode(ENDPOINTS["openai-chat"]), encode(model.name))
+        return Framing(b'{"custom_id":"', b'","body":', opening, b"]}")
+
+    def create(self, payload: Payload, token: str, upload_id: str | None, display_name: str | None) -> Call:
+        return Call("POST", f"{self.url}/batches", content=payload)
+
+    def status(self, batch_id: str) -> Call:
+        return Call("GET", f"{self.url}/batches/{segment(batch_id)}")
+
+    def read_status(self, content: bytes) -> BatchStatus:
+        return decode(_BATCH, content).uniform()
+
+    def listing(self, size: int, cursor: str | None) -> Call:
+        return Call("GET", f"{self.url}/batches", present(limit=size, after=cursor))
+
+    def read_listing(self, content: bytes) -> tuple[list[BatchStatus], str | None]:
+        page = decode(_LISTING, content)
+        return [batch.uniform() for batch in page.data], page.data[-1].id if page.has_more and page.data else None
+
+    def cancel(self, batch_id: str) -> Call:
+        return Call("POST", f"{self.url}/batches/{segment(batch_id)}/cancel")
+
+    def download(self, ref: str) -> Download:
+        return Download(self._page(ref, None), partial(self._read_page, ref))
+
+    def _page(self, batch_id: str, cursor: str | None) -> Call:
+        return Call("GET", f"{self.url}/batches/{segment(batch_id)}/results", present(limit=_PAGE_ROWS, cursor=cursor))
+
+    def _read_page(self, batch_id: str, content: bytes) -> tuple[list[msgspec.Raw], Call | None]:
+        page = decode(_PAGE, content)
+        return page.data, self._page(batch_id, page.next_cursor) if page.next_cursor and page.data else None

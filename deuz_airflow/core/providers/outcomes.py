@@ -1,0 +1,163 @@
+"""One vocabulary for how a request ended and whether it can have been billed, whichever provider reports it."""
+
+import re
+from typing import Any, Literal
+
+import msgspec
+
+from ..batches import BatchStatus
+from ..errors import (
+    AuthenticationError,
+    BadRequestError,
+    NotFoundError,
+    OutOfCreditError,
+    ProviderError,
+    RateLimitError,
+    ServerError,
+)
+from ..replies import STRAY, Reply, Status, Usage
+from .base import Wire
+from .codec import UNREADABLE, decode
+
+NOTHING_RAN = frozenset({400, 401, 402, 403, 404, 413, 422, 429})
+"""The HTTP statuses which prove that a request was turned away before any model saw it."""
+
+# Gemini words an ordinary rate limit as "check your plan and billing details", so "billing" alone proves nothing.
+_NO_CREDIT = re.compile(
+    r"credit[ _]balance|insufficient[ _](quota|credits)|billing_(error|hard_limit)|spend(ing)?[ _](limit|cap)"
+    r"|usage_limit_exceeded|API usage limits|credits are depleted|out of credit",
+    re.IGNORECASE,
+)
+_BAD_KEY = re.compile(r"API key not valid|API_KEY_INVALID|API key expired")
+_QUEUE_LIMIT = re.compile(r"limit\D{0,20}?(\d[\d,]*) (?:enqueued )?tokens|Limit: (\d[\d,]*)", re.IGNORECASE)
+_STATUS_BY_TYPE = {
+    "invalid_request_error": 400,
+    "invalid_request": 400,
+    "invalid_prompt": 400,
+    "authentication_error": 401,
+    "billing_error": 402,
+    "permission_error": 403,
+    "not_found_error": 404,
+    "request_too_large": 413,
+    "rate_limit_error": 429,
+    "rate_limit_exceeded": 429,
+}
+_LONGEST_MESSAGE = 2000
+
+
+class Fault(Wire):
+    """An error object. The providers agree on `message` and on little else."""
+
+    message: str | None = None
+    type: str | None = None
+    code: str | int | None = None
+    details: Any = None
+    error: "Fault | str | None" = None
+    """The same again, one level down, as in an HTTP error's body."""
+
+    @property
+    def inner(self) -> "Fault":
+        return Fault(self.error) if isinstance(self.error, str) else self.error.inner if self.error else self
+
+    @property
+    def text(self) -> str:
+        name = self.code if isinstance(self.code, str) and self.code else self.type
+        return ": ".join(filter(None, (name, self.message)))[:_LONGEST_MESSAGE]
+
+    @property
+    def implied_status(self) -> int:
+        """The HTTP status that the error stands for where it came without one, or 0."""
+        if isinstance(self.code, int):
+            return self.code
+        return _STATUS_BY_TYPE.get(self.code or "") or _STATUS_BY_TYPE.get(self.type or "", 0)
+
+    @property
+    def out_of_credit(self) -> bool:
+        return bool(_NO_CREDIT.search(f"{self.type} {self.code} {self.message} {self.details}"))
+
+    @property
+    def queue_full(self) -> bool:
+        return self.code == "token_limit_exceeded"
+
+    @property
+    def queue_limit(self) -> int | None:
+        named = _QUEUE_LIMIT.search(self.message or "") if self.queue_full else None
+        return int((named[1] or named[2]).replace(",", "")) if named else None
+
+
+_FAULT = msgspec.json.Decoder(Fault)
+
+
+def read_fault(content: bytes) -> Fault:
+    """The error in a failed call's body. A proxy may have answered in HTML, which is then the message."""
+    try:
+        fault = decode(_FAULT, content).inner
+    except UNREADABLE:
+        fault = Fault()
+    return fault if fault.text else Fault(" ".join(content[:_LONGEST_MESSAGE].decode(errors="replace").split()))
+
+
+def error_class(status_code: int, fault: Fault) -> type[ProviderError]:
+    if status_code == 402 or fault.out_of_credit:
+        return OutOfCreditError
+    if status_code == 429 or fault.queue_full:
+        return RateLimitError
+    # OpenRouter answers 403 to one flagged prompt, which says nothing about the key.
+    if status_code == 401 or (status_code == 403 and "flagged" not in fault.text) or _BAD_KEY.search(fault.text):
+        return AuthenticationError
+    if status_code in (404, 410):
+        return NotFoundError
+    return BadRequestError if 300 <= status_code < 500 and status_code not in (408, 409, 499) else ServerError
+
+
+def answered(
+    status: Status, text: str | None, reason: str | None, usage: Usage | None, detail: str | None = None
+) -> Reply:
+    """A request that the model ran. `detail` is the provider's explanation of a refusal."""
+    billing: Literal["charged", "unknown"] = "unknown" if usage is None else "charged"
+    if status == "succeeded":
+        return Reply(STRAY, status, text or "", reason, usage, None, billing)
+    if status == "truncated":
+        error = f"The answer was cut off ({reason}). Raise max_output_tokens or lower the effort."
+    elif status == "refused":
+        error = f"The model refused ({reason})" + (f": {detail}" if detail else ".")
+    else:
+        error = f"The model did not finish its answer ({reason or 'no stop reason'})."
+    return Reply(STRAY, status, text, reason, usage, error, billing)
+
+
+def errored(status_code: int, fault: Fault, *, usage: Usage | None = None, free: bool = False) -> Reply:
+    """A request that got an error and no answer. `free` is for a provider that never bills those."""
+    kind = error_class(status_code, fault)
+    fatal = kind is OutOfCreditError or status_code == 401
+    released = free or fatal or status_code in NOTHING_RAN
+    return Reply(
+        STRAY,
+        "errored",
+        usage=usage,
+        error=fault.text or f"The provider gave status {status_code} and no reason.",
+        billing="charged" if usage else "released" if released else "unknown",
+        passing=kind.passing or fatal,
+        fatal=fatal,
+    )
+
+
+def not_run(status: Literal["cancelled", "expired"]) -> Reply:
+    how = "was cancelled" if status == "cancelled" else "expired"
+    return Reply(STRAY, status, error=f"The batch {how} before this request ran.", billing="released", passing=True)
+
+
+def unreadable(reason: object) -> Reply:
+    """A reply in a shape that we don't know. Not `passing`: a second one would cost as much and read no better."""
+    return Reply(STRAY, "errored", error=f"The provider's reply could not be read: {reason}", billing="unknown")
+
+
+def missing(batch: BatchStatus) -> Reply:
+    """A request that has no line in the results of an ended batch."""
+    if batch.state in ("cancelled", "expired"):
+        return not_run(batch.state)
+    if batch.state == "failed":
+        error = f"The batch failed: {batch.error or 'the provider gave no reason.'}"
+        return Reply(STRAY, "errored", error=error, billing="released", passing=True, fatal=batch.out_of_credit)
+    error = "The batch's results hold no readable line for this request."
+    return Reply(STRAY, "errored", error=error, billing="unknown", passing=True)
