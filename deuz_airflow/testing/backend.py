@@ -111,6 +111,8 @@ class Backend:
             batch.stall = take(self.faults, Stall)
             if self.switches.keep_requests:
                 self.requests += batch.requests
+            elif upload := self.files.get(batch.details.get("input_file_id", "")):
+                upload.packed = zlib.compress(b"")
         self._random.shuffle(batch.requests)
         self.batches[batch.id] = batch
         self._open.append(batch)

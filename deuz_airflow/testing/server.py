@@ -4,10 +4,10 @@ import asyncio
 import logging
 import socket
 import threading
+from concurrent.futures import Future
 from contextlib import suppress
 
 import uvicorn
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
@@ -72,7 +72,11 @@ class Server(uvicorn.Server):
             origin = f"http://{request.url.netloc}"
             query, headers = dict(request.query_params), dict(request.headers)
             call = Call(request.method, origin, scope["path"], query, headers, await request.body())
-            response = await run_in_threadpool(self._handle, call)
+            # A thread of its own, since a hook may block for good and a pool would wait for it when stopping.
+            handled: Future[Response] = Future()
+            handled.set_running_or_notify_cancel()
+            threading.Thread(target=lambda: handled.set_result(self._handle(call)), daemon=True).start()
+            response = await asyncio.wrap_future(handled)
             if seconds := self._router.latency(call):
                 await self._router.clock.asleep(seconds)
             if not response.drop:

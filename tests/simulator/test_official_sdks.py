@@ -13,6 +13,8 @@ from pydantic import BaseModel
 
 from deuz_airflow.testing import Simulator
 
+from .vendors import jsonl
+
 PROMPTS = {f"row-{n}": f"question {n}" for n in range(5)}
 ANSWERS = {key: prompt.upper() for key, prompt in PROMPTS.items()}
 
@@ -33,10 +35,6 @@ def sim():
 
 def user(prompt):
     return [{"role": "user", "content": prompt}]
-
-
-def jsonl(rows):
-    return "".join(json.dumps(row) + "\n" for row in rows).encode()
 
 
 @pytest.fixture(params=["openai", "azure api-key", "azure bearer"])

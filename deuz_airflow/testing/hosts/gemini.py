@@ -122,15 +122,15 @@ def create(backend: Backend, host: Host, call: Call, model: str) -> Response:
     if missing := backend.models.missing(host, model):
         raise missing
     backend.check_credit(host)
-    if "fileName" in source:
-        lines = backend.file(call, source["fileName"].removeprefix("files/")).content.splitlines()
+    if file_id := source.get("fileName", "").removeprefix("files/"):
+        lines = backend.file(call, file_id).content.splitlines()
     else:
         lines = [msgspec.json.encode(row) for row in fields_of(source.get("requests"), "requests").get("requests", ())]
     if not 1 <= len(lines) <= backend.limits(host)[0]:
         raise Rejection(400, "The batch has no requests, or too many.")
     requests = [_read_line(model, number, line) for number, line in enumerate(lines, 1)]
-    inline = "fileName" not in source or backend.switches.gemini_inline_results
-    details = {"displayName": order["displayName"], "inline": inline}
+    inline = not file_id or backend.switches.gemini_inline_results
+    details = {"displayName": order["displayName"], "inline": inline, "input_file_id": file_id}
     batch = backend.new_batch(host, call.account, requests, details)
     if backend.queue_is_full(batch):
         raise Rejection(429, "Resource has been exhausted (e.g. check quota).")
