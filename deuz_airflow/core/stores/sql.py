@@ -7,6 +7,7 @@ import msgspec
 import sqlalchemy as sa
 
 from ..clock import WALL_CLOCK, Clock
+from ..errors import BatchError
 from ..jobs import BatchJob
 from ..records import Records, Reservation, Rows, Scope
 from .base import BudgetStore, T
@@ -79,7 +80,11 @@ class _SqlRecords:
 
     def _select(self, table: sa.Table, kind: type[T], condition: sa.ColumnElement[bool]) -> list[T]:
         records = self._connection.scalars(sa.select(table.c.record).where(condition))
-        return [msgspec.json.decode(record, type=kind) for record in records]
+        try:
+            return [msgspec.json.decode(record, type=kind) for record in records]
+        except msgspec.DecodeError as error:
+            message = f"A record in {table.name} can't be read ({error}). Restore the table from a backup."
+            raise BatchError(message, "store", retryable=False) from None
 
 
 class SqlBudgetStore(BudgetStore):
