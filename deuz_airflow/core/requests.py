@@ -120,22 +120,33 @@ Content = str | list[Message]
 class RequestSettings(_Model):
     """How the model is to answer. What is left unset is not sent, except the output cap."""
 
-    temperature: float | None = Field(default=None, ge=0, le=2)
-    top_p: float | None = Field(default=None, ge=0, le=1)
-    max_output_tokens: int = Field(default=4096, ge=1)
-    """Reasoning counts against it on every provider."""
-    stop_sequences: list[Annotated[str, Field(min_length=1)]] | None = None
-    effort: Effort | None = None
-    response_format: Literal["text", "json"] | None = None
-    """`json` asks for a JSON object of any shape. An output schema overrides it."""
-    prompt_caching: bool | Literal["short", "long"] = False
-    """Cache the shared instructions. True means `short`; `long` is 1 hour on Anthropic and 12 on OpenAI."""
-    provider_options: dict[str, JsonValue] | None = None
-    """Fields in the provider's own REST spelling, merged into each request body."""
-    schema_name: str | None = Field(default=None, pattern=r"^[A-Za-z0-9_-]{1,64}$")
-    schema_description: str | None = None
-    schema_mode: Literal["native", "tool", "json"] = "native"
-    """The provider's structured output, a forced tool call, or the schema written into the instructions."""
+    temperature: float | None = Field(default=None, ge=0, le=2, description="The sampling temperature.")
+    top_p: float | None = Field(default=None, ge=0, le=1, description="The nucleus sampling cut-off.")
+    max_output_tokens: int = Field(
+        default=4096, ge=1, description="The cap on each answer. Reasoning counts against it on every provider."
+    )
+    stop_sequences: list[Annotated[str, Field(min_length=1)]] | None = Field(
+        default=None, description="Text at which the model stops."
+    )
+    effort: Effort | None = Field(default=None, description="How much the model reasons.")
+    response_format: Literal["text", "json"] | None = Field(
+        default=None, description="`json` asks for a JSON object of any shape. An output schema overrides it."
+    )
+    prompt_caching: bool | Literal["short", "long"] = Field(
+        default=False,
+        description="Cache the shared instructions. True means `short`; `long` is 1 hour on Anthropic, 12 on OpenAI.",
+    )
+    provider_options: dict[str, JsonValue] | None = Field(
+        default=None, description="Fields in the provider's own REST spelling, merged into each request body."
+    )
+    schema_name: str | None = Field(
+        default=None, pattern=r"^[A-Za-z0-9_-]{1,64}$", description="The output schema's name, as the model sees it."
+    )
+    schema_description: str | None = Field(default=None, description="What the model is told the output schema is for.")
+    schema_mode: Literal["native", "tool", "json"] = Field(
+        default="native",
+        description="The provider's structured output, a forced tool call, or the schema put in the instructions.",
+    )
 
 
 class Estimate(_Model):
