@@ -39,6 +39,10 @@ class Location:
     def sibling(self, name: str) -> "Location":
         return Location(self.fs, self.path.removesuffix(self.name) + name, self.url.removesuffix(self.name) + name)
 
+    def at(self, path: str) -> "Location":
+        """Another path on the same file system, as its listings give it."""
+        return Location(self.fs, path, self.url.removesuffix(self.path.lstrip("/")) + path.lstrip("/"))
+
     def __truediv__(self, name: str) -> "Location":
         return Location(self.fs, f"{self.path}/{name}", f"{self.url}/{name}")
 

@@ -41,9 +41,13 @@ def read_footer(location: Location) -> Footer | None:
     """The footer of a file that we wrote, None for any other file, and FileNotFoundError for none."""
     try:
         with open_uncached(location) as file:
-            entry = (pq.read_metadata(file).metadata or {}).get(FOOTER_KEY)
+            return footer_in(pq.read_metadata(file), location)
     except (pa.ArrowInvalid, IsADirectoryError):
         return None
+
+
+def footer_in(metadata: pq.FileMetaData, location: Location) -> Footer | None:
+    entry = (metadata.metadata or {}).get(FOOTER_KEY)
     if entry is None:
         return None
     if msgspec.json.decode(entry)["format"] > FORMAT:
@@ -70,7 +74,7 @@ def find_outputs(place: Location) -> Iterator[tuple[Location, Footer]]:
     place.fs.invalidate_cache()
     paths = place.fs.glob(place.path) if has_magic(place.path) else place.fs.find(place.path)
     for path in sorted(paths):
-        location = Location(place.fs, path, place.url.removesuffix(place.path.lstrip("/")) + path.lstrip("/"))
+        location = place.at(path)
         if path.endswith(SUFFIX) and (footer := read_footer(location)):
             yield location, footer
 
