@@ -27,6 +27,7 @@ from .core.requests import ImagePart as ImagePart
 from .core.requests import Message as Message
 from .core.requests import PdfPart as PdfPart
 from .core.requests import TextPart as TextPart
+from .core.rules import Capabilities as Capabilities
 from .core.stores.base import BudgetStore as BudgetStore
 from .core.stores.base import JobStore as JobStore
 from .core.stores.base import OpenReservation as OpenReservation
@@ -34,8 +35,15 @@ from .core.stores.memory import MemoryBudgetStore as MemoryBudgetStore
 from .core.stores.memory import MemoryJobStore as MemoryJobStore
 from .core.stores.sql import SqlBudgetStore as SqlBudgetStore
 from .core.stores.sql import SqlJobStore as SqlJobStore
+from .hooks import DeuzHook as DeuzHook
+from .operators import DeuzBatchOperator as DeuzBatchOperator
+from .operators import DeuzCollectOperator as DeuzCollectOperator
+from .operators import DeuzEstimateOperator as DeuzEstimateOperator
+from .operators import DeuzSubmitOperator as DeuzSubmitOperator
+from .sensors import DeuzBatchSensor as DeuzBatchSensor
 from .table.estimate import TableEstimate as TableEstimate
 from .table.estimate import estimate_table as estimate_table
 from .table.run import run_table as run_table
 from .table.sql import SqlSource as SqlSource
 from .table.summary import RunSummary as RunSummary
+from .triggers import DeuzBatchTrigger as DeuzBatchTrigger
