@@ -59,7 +59,8 @@ def _normalize(base_url: str, api_root: str) -> tuple[str, str]:
     """The URL under which the API's paths go, and its host name. The error never quotes what may hold a password."""
     try:
         url = urlsplit(base_url.strip())
-        sound = url.scheme in ("http", "https") and url.port != 0 and not re.search(r"[\s?#]", base_url.strip())
+        _ = url.port  # raises if it is no port number
+        sound = url.scheme in ("http", "https") and not re.search(r"[\s?#]", base_url.strip())
     except ValueError:
         sound = False
     if not sound or not url.hostname or "@" in url.netloc:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -104,9 +103,15 @@ class Gateway:
         return self._http.retrying()(lambda: self._http.run(api.upload(spool.payload(), token)))
 
     def delete_upload(self, upload_id: str) -> None:
-        if isinstance(self._api, FileBatchApi):
-            with suppress(NotFoundError):
-                self._http.retrying()(self._http.send, self._api.delete_upload(upload_id))
+        """A file that is gone already is fine."""
+        if not isinstance(self._api, FileBatchApi):
+            return
+        try:
+            self._http.retrying()(self._http.send, self._api.delete_upload(upload_id))
+        except ProviderError as error:
+            # Gemini answers 403 for a file that it no longer has.
+            if not isinstance(error, NotFoundError) and "may not exist" not in error.provider_message:
+                raise
 
     def create(self, spool: "Spool", token: str, upload_id: str | None, display_name: str | None = None) -> BatchStatus:
         """The paid call. Any `BatchError` but one of kind `outcome-unknown` proves that no batch was made."""

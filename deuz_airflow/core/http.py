@@ -116,10 +116,11 @@ class Http:
             result: T = end.value
             return result
 
-    def stream(self, call: Call) -> Iterator[bytes]:
-        """One attempt, with the answer in pieces as they arrive."""
+    @contextmanager
+    def stream(self, call: Call) -> Iterator[httpx.Response]:
+        """One attempt, with the answer's body still to be read."""
         with self._translated(call), closing(self._open(call)) as response:
-            yield from response.iter_bytes()
+            yield response
 
     async def afetch(self, call: Call, read: Callable[[bytes], T]) -> T:
         """`fetch` for an event loop. It keeps no connection, so thousands of sleeping watchers hold no socket."""

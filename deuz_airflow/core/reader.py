@@ -51,6 +51,7 @@ class Results:
         self._batch = batch
         self._lines = 0
         self._corrupt_lines = 0
+        self._lengths_announced = True
 
     def carry(self, token: str) -> bool:
         """Whether the ids are ours. The first block is proof enough either way."""
@@ -74,13 +75,17 @@ class Results:
                 with attempt:
                     join.restart()
                     yield from filter(None, (join.new(*block) for block in self._download()))
-            line_counts.append(self._lines)
+            line_counts.append(self._lines + self._corrupt_lines)
         yield from self._missing(join.absent())
 
     def _confirmed(self, line_counts: list[int]) -> bool:
-        """Two whole downloads must agree, and four where the provider's tally promises more lines than came."""
-        most = max(line_counts)
-        return line_counts.count(most) >= (4 if most < self._batch.counts.done else 2)
+        """Two downloads must agree, and four where the provider's tally promises more lines than came."""
+        most, promised = max(line_counts), self._batch.counts.succeeded + self._batch.counts.failed
+        lacking = promised - most
+        # Providers lose the odd line. More than that, in a body whose length nobody vouched for, is a cut.
+        if line_counts[-1] < most or (not self._lengths_announced and lacking > 1 + promised // 100):
+            return False
+        return line_counts.count(most) >= (4 if lacking > 0 else 2)
 
     def _missing(self, positions: list[int]) -> Iterator[list[Reply]]:
         model = missing(self._batch)
@@ -92,6 +97,7 @@ class Results:
 
     def _download(self) -> Iterator[Block]:
         self._lines = self._corrupt_lines = 0
+        self._lengths_announced = True
         for ref in self._batch.result_refs:
             download = self._api.download(ref)
             for block in self._pages(download) if download.read_page else self._file(download.call):
@@ -108,7 +114,7 @@ class Results:
         """Lines end at byte 0x0A only: JSON strings may hold U+2028 and its kin unescaped."""
         pieces: list[bytes] = []
         size = 0
-        for piece in self._http.stream(call):
+        for piece in self._pieces(call):
             size += len(piece)
             if size >= BLOCK_BYTES and (end := piece.rfind(b"\n") + 1):
                 yield self._read(b"".join([*pieces, piece[:end]]))
@@ -127,6 +133,11 @@ class Results:
         if self._corrupt_lines > corrupt_before:
             raise self._cut_short()
         yield block
+
+    def _pieces(self, call: Call) -> Iterator[bytes]:
+        with self._http.stream(call) as response:
+            self._lengths_announced &= "content-length" in response.headers
+            yield from response.iter_bytes()
 
     def _read(self, data: bytes) -> Block:
         try:

@@ -3,6 +3,7 @@
 import re
 import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -150,7 +151,9 @@ class RequestWriter:
             *(message.text for message in messages if message.role == "system"),
             self._json_request,
         ]
-        body = self._protocol.write(self._recipe, "\n\n".join(filter(None, paragraphs)), turns)
+        # A row's own instructions are no shared prefix: caching them would pay for a write that no row reads.
+        recipe = self._recipe if instructions in (None, self._instructions) else replace(self._recipe, cache=None)
+        body = self._protocol.write(recipe, "\n\n".join(filter(None, paragraphs)), turns)
         return encode(merged(body, self._options))
 
     def _check_turns(self, turns: list[Message]) -> None:
