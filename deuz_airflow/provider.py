@@ -2,6 +2,38 @@
 
 from typing import Any
 
+from deuz_airflow.core.hosts import HOSTS
+
+PROVIDERS = list(dict.fromkeys(host.provider for host in HOSTS.values()))
+
 
 def get_provider_info() -> dict[str, Any]:
-    return {"package-name": "deuz-airflow", "name": "Deuz", "description": "Tables through LLM batch APIs."}
+    connection = {
+        "connection-type": "deuz",
+        "hook-class-name": "deuz_airflow.hooks.DeuzHook",
+        "hook-name": "Deuz",
+        "conn-fields": {
+            "provider": {
+                "label": "Provider",
+                "description": "Whose key this is. A model of any other provider is then refused.",
+                "schema": {"type": ["string", "null"], "enum": PROVIDERS},
+            },
+            "headers": {
+                "label": "Headers",
+                "description": 'Sent with every call, as in {"OpenAI-Project": "proj_123"}.',
+                "schema": {"type": ["object", "null"]},
+            },
+        },
+        "ui-field-behaviour": {
+            "hidden-fields": ["login", "port", "schema"],
+            "relabeling": {"host": "Base URL", "password": "API key"},
+            "placeholders": {"host": "Empty for the provider's own"},
+        },
+    }
+    return {
+        "package-name": "deuz-airflow",
+        "name": "Deuz",
+        "description": "Tables through LLM batch APIs.",
+        "connection-types": [connection],
+        "task-decorators": [{"name": "deuz_batch", "class-name": "deuz_airflow.decorators.deuz_batch_task"}],
+    }

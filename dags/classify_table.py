@@ -1,0 +1,54 @@
+"""Labels a table of support tickets every night, and pays only for the rows that are new or have changed.
+
+It needs a `deuz_default` connection, and a table with the columns `subject` and `body`.
+"""
+
+from datetime import UTC, datetime, timedelta
+from typing import Literal
+
+from airflow.sdk import DAG, Asset, CronDataIntervalTimetable, Param
+from pydantic import BaseModel, Field
+
+from deuz_airflow import DeuzBatchSensor, DeuzCollectOperator, DeuzSubmitOperator
+
+
+class Ticket(BaseModel):
+    label: Literal["billing", "bug", "account", "other"]
+    confidence: float = Field(ge=0, le=1)
+
+
+with DAG(
+    "classify_table",
+    doc_md=__doc__,
+    schedule=CronDataIntervalTimetable("0 2 * * *", timezone="UTC"),
+    start_date=datetime(2026, 1, 1, tzinfo=UTC),
+    catchup=False,
+    # Every run writes the same file, and a later run would take it over from one that is still waiting.
+    max_active_runs=1,
+    default_args={"retries": 2, "retry_delay": timedelta(minutes=5)},
+    params={
+        "source": Param("s3://aws_default@lake/tickets/", type="string", description="A file, a folder or a glob."),
+        "output_path": Param("s3://aws_default@lake/labels/tickets.parquet", type="string"),
+        "model": Param("anthropic:claude-haiku-5-5", type="string"),
+        "budget_usd": Param(25, type="number", minimum=0, description="The most that one run may spend."),
+        "poll_interval": Param(60, type="number", exclusiveMinimum=0, description="Seconds between status calls."),
+    },
+    tags=["deuz"],
+):
+    submit = DeuzSubmitOperator(
+        task_id="submit",
+        model="{{ params.model }}",
+        source="{{ params.source }}",
+        # The same path every night: the output is also the cache of answers.
+        output_path="{{ params.output_path }}",
+        instructions="You sort support tickets. Give the label that fits best, and how sure you are, from 0 to 1.",
+        prompt="Subject: {{ row.subject }}\n\n{{ row.body }}",
+        output_schema=Ticket,
+        max_output_tokens=1024,
+        budget_usd="{{ params.budget_usd }}",
+        poll_interval="{{ params.poll_interval }}",
+    )
+    wait = DeuzBatchSensor(task_id="wait", run=submit.output)
+    collect = DeuzCollectOperator(task_id="collect", run=submit.output, outlets=[Asset("ticket_labels")])
+
+    submit >> wait >> collect

@@ -1,0 +1,152 @@
+"""The `deuz` connection: an API key, a base URL and headers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+from airflow.sdk import BaseHook, Connection
+from airflow.sdk.exceptions import AirflowNotFoundException
+from airflow.sdk.log import amask_secret, mask_secret
+
+from deuz_airflow.core.errors import AuthenticationError, BatchError
+from deuz_airflow.core.hosts import HOSTS, parse_model
+from deuz_airflow.provider import PROVIDERS
+
+if TYPE_CHECKING:
+    from deuz_airflow.core.client import BatchClient
+    from deuz_airflow.core.gateway import Gateway
+
+
+class DeuzHook(BaseHook):
+    """Opens clients with the key, base URL and headers of a `deuz` connection."""
+
+    conn_name_attr = "deuz_conn_id"
+    default_conn_name = "deuz_default"
+    conn_type = "deuz"
+    hook_name = "Deuz"
+
+    def __init__(self, deuz_conn_id: str = default_conn_name) -> None:
+        super().__init__()
+        self.deuz_conn_id = deuz_conn_id
+
+    def get_client(self, model: str, **options: Any) -> "BatchClient":
+        """A client for one model. `options` go to `BatchClient`, such as `budget` and `prices`."""
+        from deuz_airflow.core.client import BatchClient
+
+        return BatchClient(model, **self._account.arguments(model), **options)
+
+    def get_gateway(self, model: str, **options: Any) -> "Gateway":
+        """The single calls that tasks are built on."""
+        return self._account.gateway(model, **options)
+
+    async def aget_gateway(self, model: str) -> "Gateway":
+        """`get_gateway` for a trigger, which must not block its event loop."""
+        with self._explained_if_missing():
+            connection = await self.aget_connection(self.deuz_conn_id)
+        account = _Account.of(connection, await connection.aextra_dejson())
+        await amask_secret(account.secrets)
+        return account.gateway(model)
+
+    def test_connection(self) -> tuple[bool, str]:
+        """Make one free call that needs the key."""
+        faults: list[BatchError] = []
+        try:
+            providers = self._account.likely_providers()
+        except BatchError as error:
+            return False, str(error)
+        for provider in providers:
+            try:
+                with self.get_gateway(f"{provider}:any") as gateway:
+                    gateway.check()
+            except BatchError as error:
+                faults.append(error)
+                if error.retryable:
+                    break
+            else:
+                return True, f"{gateway.base_url} accepted the key."
+        return False, str(next((fault for fault in faults if isinstance(fault, AuthenticationError)), faults[0]))
+
+    @cached_property
+    def _account(self) -> "_Account":
+        with self._explained_if_missing():
+            connection = self.get_connection(self.deuz_conn_id)
+        account = _Account.of(connection, connection.extra_dejson)
+        mask_secret(account.secrets)
+        return account
+
+    @contextmanager
+    def _explained_if_missing(self) -> Iterator[None]:
+        try:
+            yield
+        except AirflowNotFoundException:
+            raise BatchError(
+                f"There is no connection {self.deuz_conn_id!r}. Add one of type deuz with the API key as its "
+                "password, or name another in deuz_conn_id."
+            ) from None
+
+
+@dataclass(frozen=True)
+class _Account:
+    conn_id: str
+    provider: str | None
+    base_url: str | None
+    api_key: str | None = field(repr=False)
+    headers: dict[str, Any] = field(repr=False)
+
+    @classmethod
+    def of(cls, connection: Connection, extras: Any) -> "_Account":
+        name = f"The connection {connection.conn_id!r}"
+        # Any other connection's password is a secret of some other system, and must not go to a model's host.
+        if connection.conn_type != DeuzHook.conn_type:
+            raise BatchError(
+                f"{name} is of type {connection.conn_type!r}. Give deuz_conn_id a connection of type deuz, with the "
+                "API key as its password."
+            )
+        if not isinstance(extras, dict) or not isinstance(extras.get("headers") or {}, dict):
+            raise BatchError(f'{name} has extras of the wrong shape. Write {{"headers": {{"name": "value"}}}}.')
+        provider = extras.pop("provider", None) or None
+        if provider not in (None, *PROVIDERS):
+            raise BatchError(f"{name} names the provider {provider!r}. Choose one of {', '.join(PROVIDERS)}.")
+        # As on an HTTP connection, other extras are headers too, which is how a URI can carry them.
+        headers = (extras.pop("headers", None) or {}) | extras
+        return cls(connection.conn_id, provider, _base_url(connection), connection.password or None, headers)
+
+    @property
+    def secrets(self) -> list[Any]:
+        """Airflow masks only extras with well-known names, and a gateway's header can be called anything."""
+        return [value for value in (self.api_key, *self.headers.values()) if value]
+
+    def arguments(self, model: str) -> dict[str, Any]:
+        host = parse_model(model).host
+        if self.provider not in (None, host.provider):
+            raise BatchError(
+                f"The connection {self.conn_id!r} holds a key for {self.provider}, and {model} runs on {host.title}. "
+                "Name another connection in deuz_conn_id, or another model."
+            )
+        return {"api_key": self.api_key, "base_url": self.base_url, "headers": self.headers}
+
+    def gateway(self, model: str, **options: Any) -> "Gateway":
+        from deuz_airflow.core.gateway import Gateway
+
+        return Gateway(model, **self.arguments(model), **options)
+
+    def likely_providers(self) -> list[str]:
+        """The protocols to test. More than one only at the user's own URL, so no vendor sees another's key."""
+        if self.provider:
+            return [self.provider]
+        if not self.base_url:
+            raise BatchError("Choose the Provider, or give a Base URL, so that the test knows where to send the key.")
+        hostname = f".{urlsplit(self.base_url).hostname}"
+        known = [name for name in PROVIDERS if any(hostname.endswith(f".{domain}") for domain in HOSTS[name].domains)]
+        return known or PROVIDERS
+
+
+def _base_url(connection: Connection) -> str | None:
+    """A connection that was given as a URI comes back with its port and path taken off the host."""
+    if not connection.host:
+        return None
+    port = f":{connection.port}" if connection.port else ""
+    return connection.host + port + (f"/{connection.schema}" if connection.schema else "")

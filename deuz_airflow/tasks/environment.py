@@ -1,0 +1,81 @@
+"""The engine's surroundings inside Airflow: connections, object stores, databases and the task's context."""
+
+from collections import ChainMap
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+from urllib.parse import quote, quote_plus
+
+from airflow.sdk import BaseHook, Context, ObjectStoragePath
+from airflow.sdk.exceptions import AirflowException, AirflowNotFoundException
+from airflow.sdk.io import has_fs
+from airflow.sdk.log import mask_secret
+
+from deuz_airflow.core.errors import BatchError
+from deuz_airflow.core.gateway import Gateway
+from deuz_airflow.hooks import DeuzHook
+from deuz_airflow.table.environment import Environment, Location
+
+
+class AirflowEnvironment(Environment):
+    """Connections are looked up only when used. Without a `context`, prompts see none."""
+
+    def __init__(self, deuz_conn_id: str = DeuzHook.default_conn_name, context: Context | None = None) -> None:
+        super().__init__()
+        self._hook = DeuzHook(deuz_conn_id)
+        if context is not None:
+            dag = context["dag"]
+            self.context = ChainMap[str, Any](dict(context), dag.user_defined_macros or {})
+            self.search_path = [dag.folder, *(dag.template_searchpath or ())]
+
+    def connect(self, model: str, prices: Any = None) -> Gateway:
+        return self._hook.get_gateway(model, prices=prices)
+
+    def locate(self, path: Any) -> Location:
+        """Also takes `s3://conn_id@bucket/key`. The location's URL keeps the connection id."""
+        if not isinstance(path, ObjectStoragePath) and not (isinstance(path, str) and "://" in path):
+            return super().locate(path)
+        try:
+            found = path if isinstance(path, ObjectStoragePath) else ObjectStoragePath(path)
+            if found.protocol in ("", "file", "local"):
+                return super().locate(found.path)
+            if not found.conn_id and not has_fs(found.protocol):
+                return super().locate(str(path))
+            return Location(found.fs, found.path.rstrip("/"), str(found).rstrip("/"))
+        except (ImportError, ValueError, AirflowException) as error:
+            raise BatchError(
+                f"Cannot open {path}: {error}. Check the scheme and the connection id, and install the store's "
+                "Airflow provider, such as deuz-airflow[s3]."
+            ) from None
+
+    def database_url(self, conn_id: str) -> str:
+        return conn_id if "://" in conn_id else str(database_hook(conn_id).get_uri())
+
+    @contextmanager
+    def database_connection(self, conn_id: str) -> Iterator[Any]:
+        opened = (
+            super().database_connection(conn_id) if "://" in conn_id else closing(database_hook(conn_id).get_conn())
+        )
+        with opened as connection:
+            yield connection
+
+
+def database_hook(conn_id: str) -> Any:
+    """The common-sql hook of a connection."""
+    from airflow.providers.common.sql.hooks.sql import DbApiHook
+
+    try:
+        connection = BaseHook.get_connection(conn_id)
+        hook = connection.get_hook()  # type: ignore[no-untyped-call]
+    except AirflowNotFoundException:
+        raise BatchError(f"There is no connection {conn_id!r}. Add one for the database.") from None
+    except AirflowException as error:
+        raise BatchError(
+            f"The connection {conn_id!r} cannot be opened: {error}. Install the Airflow provider of its database."
+        ) from None
+    if not isinstance(hook, DbApiHook):
+        raise BatchError(f"The connection {conn_id!r} is of type {connection.conn_type!r}. Name a SQL database.")
+    if password := connection.password:
+        # In a URL the password is quoted, and Airflow would no longer know it.
+        mask_secret([password, quote(password, safe=""), quote(password, safe=" +"), quote_plus(password)])
+    return hook

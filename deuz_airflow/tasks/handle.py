@@ -1,0 +1,70 @@
+"""How one task tells the next, or its own next try, which run to work on."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, fields
+from typing import TYPE_CHECKING, Any
+
+from airflow.sdk import Context
+from airflow.sdk.exceptions import AirflowFailException
+
+from deuz_airflow.core.errors import BatchError
+
+if TYPE_CHECKING:
+    from deuz_airflow.table.options import LiveOptions
+    from deuz_airflow.table.state import Claim
+    from deuz_airflow.table.workbench import Workbench
+
+RUN_KEY = "deuz_run"
+"""The key of a begun run, in the task's state store and in its XCom."""
+
+
+@dataclass(frozen=True)
+class RunHandle:
+    """Names only: the run's state is beside its output."""
+
+    output_path: str
+    deuz_conn_id: str
+    dag_id: str
+    task_id: str
+    map_index: int
+    run_id: str
+    attempt: str
+
+    @classmethod
+    def read(cls, value: Any) -> "RunHandle":
+        names = [field.name for field in fields(cls)]
+        if not isinstance(value, Mapping) or not all(name in value for name in names):
+            raise BatchError(
+                f"`run` must be the output of one DeuzSubmitOperator, but it is {type(value).__name__}. Write "
+                "run=submit.output, or after a mapped submit task .partial(...).expand(run=submit.output). If the "
+                "submit task was skipped or marked as done by hand, clear it."
+            )
+        return cls(**{name: value[name] for name in names})
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @property
+    def claim(self) -> "Claim":
+        from deuz_airflow.table.state import Claim
+
+        index = f"/{self.map_index}" if self.map_index >= 0 else ""
+        return Claim(f"{self.dag_id}/{self.task_id}{index}", self.run_id, self.attempt)
+
+    def workbench(self, live: "LiveOptions | None" = None, context: Context | None = None) -> "Workbench":
+        from deuz_airflow.table.workbench import Workbench
+        from deuz_airflow.tasks.environment import AirflowEnvironment
+
+        return Workbench(self.output_path, AirflowEnvironment(self.deuz_conn_id, context), live)
+
+
+@contextmanager
+def sparing_retries() -> Iterator[None]:
+    """Fail at once on an error that another try would only meet again."""
+    try:
+        yield
+    except BatchError as error:
+        if error.retryable:
+            raise
+        raise AirflowFailException(str(error)) from None

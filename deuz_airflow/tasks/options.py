@@ -1,0 +1,157 @@
+"""`TableOptions` as operator arguments: what Airflow is told of them, renders, and may store."""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from pathlib import PurePath
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from airflow.sdk import BaseOperator, Context, ObjectStoragePath, XComArg
+from pydantic import BaseModel
+
+from deuz_airflow.core.errors import BatchError
+from deuz_airflow.table.options import TableOptions
+from deuz_airflow.table.sql import SqlSource
+
+if TYPE_CHECKING:
+    from airflow.sdk.definitions.mappedoperator import OperatorPartial
+
+F = TypeVar("F", bound=Callable[..., None])
+
+PATHS = ("source", "output_path", "reuse_from", "prompt_file")
+TEMPLATED = (*PATHS, "model", "vars", "budget_usd", "fresh", "fallback_at", "limit", "poll_interval")
+
+_STAND_INS = {"model": "openai:any", "source": None, "output_path": None}
+_AIRFLOW_ARGUMENTS = inspect.signature(BaseOperator.__init__).parameters
+
+
+def takes_options(model: type[BaseModel]) -> Callable[[F], F]:
+    """List a model's fields in an `__init__`'s signature, where `default_args`, `partial` and `expand` look."""
+
+    def declare(init: F) -> F:
+        signature = inspect.signature(init)
+        *own, rest = signature.parameters.values()
+        options = [
+            inspect.Parameter(
+                name,
+                inspect.Parameter.KEYWORD_ONLY,
+                default=inspect.Parameter.empty if field.is_required() else _default(model, name),
+            )
+            for name, field in model.model_fields.items()
+        ]
+        init.__signature__ = signature.replace(parameters=[*own, *options, rest])  # type: ignore[attr-defined]
+        return init
+
+    return declare
+
+
+def _default(model: type[BaseModel], name: str) -> Any:
+    return model.model_fields[name].get_default(call_default_factory=True)
+
+
+def check_at_parse(arguments: Mapping[str, Any]) -> None:
+    """Refuse now what can be judged without a run. Airflow's own arguments are passed over."""
+    known = {}
+    for name, value in arguments.items():
+        if name in _AIRFLOW_ARGUMENTS or name in ("deuz_conn_id", "deferrable") or name.startswith("_"):
+            continue
+        if name not in TEMPLATED and name in TableOptions.model_fields and _holds_reference(value):
+            mend = " Pass it in `vars`, and write {{ vars.name }}." if name in ("prompt", "instructions") else ""
+            raise BatchError(f"`{name}` is not templated by Airflow, so it cannot be another task's output.{mend}")
+        is_template = isinstance(value, str) and ("{{" in value or "{%" in value)
+        if name not in TEMPLATED or not (is_template or _is_reference(value)):
+            known[name] = value
+    TableOptions.check(_STAND_INS | known)
+
+
+def _is_reference(value: object) -> bool:
+    """Whether Airflow fills it in at run time: a task's output, a DAG's parameter, or a `literal`."""
+    return hasattr(type(value), "iter_references")
+
+
+def _holds_reference(value: object) -> bool:
+    return _is_reference(value) or any(XComArg.iter_xcom_references(value))
+
+
+class Sealed:
+    """A source that Airflow must not render, call, copy or store: rows, a frame or a function."""
+
+    def __init__(self, source: Any) -> None:
+        self.source = source
+
+    def __repr__(self) -> str:
+        return f"<{type(self.source).__name__}, not shown>"
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self
+
+
+def _sealed(source: Any) -> Any:
+    if source is None or isinstance(source, str | ObjectStoragePath | SqlSource | Sealed) or _is_reference(source):
+        return source
+    if isinstance(source, PurePath):
+        return str(source)
+    if isinstance(source, list | tuple) and _holds_reference(source):
+        raise BatchError("Inline rows are data, so a task's output in them is not filled in. Have a task return them.")
+    return Sealed(source)
+
+
+class TableOperator(BaseOperator):
+    """Holds each of `TableOptions` as an attribute of the same name."""
+
+    template_fields: Sequence[str] = (*TEMPLATED, "deuz_conn_id")
+    shallow_copy_attrs: Collection[str] = ("prompt", "prices")
+
+    @takes_options(TableOptions)
+    def __init__(self, *, deuz_conn_id: str = "deuz_default", multiple_outputs: bool = True, **kwargs: Any) -> None:
+        check_at_parse(kwargs)
+        given = {name: kwargs.pop(name) for name in TableOptions.model_fields if name in kwargs}
+        super().__init__(multiple_outputs=multiple_outputs, **kwargs)
+        self.deuz_conn_id = deuz_conn_id
+        for name in TableOptions.model_fields:
+            value = given[name] if name in given else _default(TableOptions, name)
+            # Airflow would leave the braces in a Path as they are.
+            setattr(self, name, str(value) if isinstance(value, PurePath) else value)
+        if isinstance(self.source, SqlSource):
+            # Airflow finds the tasks that a field waits for only in lists and dicts.
+            XComArg.apply_upstream_relationship(self, [self.source.sql, self.source.parameters])
+
+    @classmethod
+    def partial(cls, **kwargs: Any) -> "OperatorPartial":  # type: ignore[override]
+        """Airflow stores these arguments whole, and builds the operator only when a mapped instance runs."""
+        check_at_parse({name: value for name, value in kwargs.items() if name in TableOptions.model_fields})
+        if "source" in kwargs:
+            kwargs["source"] = _sealed(kwargs["source"])
+        return super().partial(**kwargs)
+
+    @property
+    def source(self) -> Any:
+        return self._source
+
+    @source.setter
+    def source(self, source: Any) -> None:
+        # Rendering assigns here too, which keeps an upstream task's rows out of the rendered fields.
+        self._source = _sealed(source)
+
+    def render_template(self, content: Any, context: Context, *args: Any, **kwargs: Any) -> Any:
+        render = super().render_template
+        if isinstance(content, SqlSource):
+            # It is frozen, and mapped instances share one, so it can't be rendered in place.
+            parts = {name: render(getattr(content, name), context, *args, **kwargs) for name in content.template_fields}
+            return replace(content, **parts)
+        return render(content, context, *args, **kwargs)
+
+    def table_options(self, context: Context) -> TableOptions:
+        """The options, once Airflow has rendered them."""
+        given = {name: getattr(self, name) for name in TableOptions.model_fields}
+        for name in TEMPLATED:
+            if isinstance(given[name], str) and given[name] == "None":  # how Jinja renders an unset parameter
+                given[name] = None
+        if isinstance(given["reuse_from"], Mapping):
+            given["reuse_from"] = given["reuse_from"].get("output_path")
+        return TableOptions.check(given | {"source": self.given_source(context)})
+
+    def given_source(self, context: Context) -> Any:
+        if self.source is None:
+            raise BatchError("`source` is None. If it is another task's output, have that task return a path or rows.")
+        return self.source.source if isinstance(self.source, Sealed) else self.source

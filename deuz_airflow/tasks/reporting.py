@@ -1,0 +1,67 @@
+"""What a run tells Airflow: its summary, asset events and metrics."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from airflow.sdk import Asset, AssetAlias, BaseOperator, Context
+from airflow.sdk.observability import stats
+
+from deuz_airflow.table.summary import ErrorCount, RunSummary
+from deuz_airflow.table.workbench import Workbench
+
+_PICO_PER_MICRO = 10**6
+
+
+def announce(task: BaseOperator, context: Context, summary: RunSummary) -> dict[str, Any]:
+    """Report a finished run, and give the summary as it may be stored."""
+    task.log.info("%s", summary)
+    for warning in summary.warnings:
+        task.log.warning("%s", warning)
+    for error in summary.errors:
+        task.log.warning("%s rows failed: %s", f"{error.rows:,}", error.message)
+    for name, rows in (summary.rows_by_status | {"sent": summary.rows_sent, "reused": summary.rows_reused}).items():
+        _count(task, summary.model, f"rows.{name}", rows)
+
+    stored = summary.model_copy(update={"errors": _errors_by_status(summary)}).model_dump(mode="json")
+    for outlet in task.outlets:
+        if isinstance(outlet, AssetAlias):
+            context["outlet_events"][outlet].add(Asset(public_url(summary.output_path)), extra=stored)
+        elif isinstance(outlet, Asset):
+            context["outlet_events"][outlet].extra.update(stored)
+    return stored
+
+
+def _errors_by_status(summary: RunSummary) -> list[ErrorCount]:
+    """Providers and validators quote the text that they reject, so their words stay out of Airflow's database."""
+    failed = [
+        (rows, status) for status, rows in summary.rows_by_status.items() if status not in ("succeeded", "skipped")
+    ]
+    return [ErrorCount(message=status, rows=rows) for rows, status in sorted(failed, reverse=True) if rows]
+
+
+def public_url(url: str) -> str:
+    """A location as other tools name it: with a scheme, and without Airflow's connection id."""
+    return re.sub(r"://[^/]*@", "://", url, count=1) if "://" in url else f"file://{url}"
+
+
+@contextmanager
+def counting_spend(task: BaseOperator, bench: Workbench) -> Iterator[None]:
+    """Count what is billed meanwhile, so that a run which fails shows too, and one that is cleared shows once."""
+    bench.journal.refresh()
+    before, model = bench.state.bill, bench.options.model
+    try:
+        yield
+    finally:
+        if bench.journal.exists:
+            after = bench.state.bill
+            _count(task, model, "tokens", after.tokens - before.tokens)
+            _count(task, model, "spent_microusd", after.pico // _PICO_PER_MICRO - before.pico // _PICO_PER_MICRO)
+
+
+def _count(task: BaseOperator, model: str, name: str, amount: int) -> None:
+    if amount > 0:
+        # StatsD ends a metric's name at a colon.
+        tags = {"dag_id": task.dag_id, "task_id": task.task_id, "model": model.replace(":", ".")}
+        stats.incr(f"deuz.{name}", amount, tags=tags)

@@ -1,0 +1,67 @@
+"""Takes a run's steps on a worker, and defers between them."""
+
+import time
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from airflow.sdk import BaseOperator, Context
+
+from deuz_airflow.table.options import LiveOptions
+from deuz_airflow.table.waiting import ProgressLog, Wait
+from deuz_airflow.tasks.handle import RunHandle, sparing_retries
+
+if TYPE_CHECKING:
+    from deuz_airflow.table.workbench import Workbench
+    from deuz_airflow.tasks.lineage import Lineage
+
+
+class SteppingOperator(BaseOperator):
+    """Each resume is a new process, so all that it needs is in the handle and the run's own state."""
+
+    ui_color = "#e4ddf7"
+    goal: ClassVar[Literal["sent", "published"]] = "published"
+
+    def __init__(self, *, deferrable: bool = True, multiple_outputs: bool = True, **kwargs: Any) -> None:
+        super().__init__(multiple_outputs=multiple_outputs, **kwargs)
+        self.deferrable = deferrable
+        self._lineage: Lineage | None = None
+
+    def live_options(self, context: Context, run: RunHandle) -> LiveOptions:
+        return LiveOptions.check({name: getattr(self, name) for name in LiveOptions.model_fields})
+
+    def execute_complete(self, context: Context, event: dict[str, Any], run: dict[str, Any]) -> dict[str, Any]:
+        handle = RunHandle.read(run)
+        with sparing_retries(), handle.workbench(self.live_options(context, handle)) as bench:
+            return self.advance(context, bench, handle, event["progressed_at"])
+
+    def advance(
+        self, context: Context, bench: "Workbench", run: RunHandle, progressed_at: float | None = None
+    ) -> dict[str, Any]:
+        """Step until the goal is reached, and give what goes into XCom."""
+        from deuz_airflow.table.engine import Engine
+        from deuz_airflow.table.run import sleep_through
+        from deuz_airflow.tasks import reporting
+        from deuz_airflow.tasks.lineage import Lineage
+        from deuz_airflow.triggers import defer_for
+
+        report = self.progress_log()
+        engine, progressed_at = Engine(bench, report), progressed_at or time.time()
+        while True:
+            with reporting.counting_spend(self, bench):
+                outcome = engine.step(run.claim, progressed_at, self.goal)
+            if not isinstance(outcome, Wait):
+                break
+            if self.deferrable:
+                report(outcome.progress())
+                defer_for(self, run.deuz_conn_id, outcome, run=run.as_json())
+            progressed_at = sleep_through(outcome, bench, report)
+        if outcome is None or self.goal == "sent":
+            self._lineage = Lineage.of(bench, None)
+            return run.as_json()
+        self._lineage = Lineage.of(bench, outcome.output_path)
+        return reporting.announce(self, context, outcome)
+
+    def progress_log(self) -> ProgressLog:
+        return ProgressLog(lambda line: self.log.info("%s", line))
+
+    def get_openlineage_facets_on_complete(self, _: object) -> Any:
+        return self._lineage.facets(getattr(self, "source", None)) if self._lineage else None

@@ -1,0 +1,67 @@
+"""The one trigger. It only asks for statuses, so it can be moved, cleared or run twice at no cost."""
+
+import time
+from collections.abc import AsyncIterator
+from dataclasses import asdict
+from datetime import timedelta
+from typing import Any, NoReturn
+
+from airflow.sdk import BaseOperator
+from airflow.triggers.base import BaseTrigger, TriggerEvent
+
+from deuz_airflow.core.clock import WALL_CLOCK
+from deuz_airflow.core.errors import BatchError, NotFoundError
+from deuz_airflow.core.gateway import Watched
+from deuz_airflow.hooks import DeuzHook
+from deuz_airflow.table.waiting import ProgressLog, Wait
+
+_TRIGGERER_GRACE = timedelta(hours=1)
+
+
+class DeuzBatchTrigger(BaseTrigger):
+    """Fires when a run has something to do. It has no `on_kill`, which Airflow also calls for a plain clear."""
+
+    def __init__(self, deuz_conn_id: str, wait: dict[str, Any]) -> None:
+        super().__init__()
+        self.deuz_conn_id = deuz_conn_id
+        self.wait = Wait(**wait)
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        return "deuz_airflow.triggers.DeuzBatchTrigger", {"deuz_conn_id": self.deuz_conn_id, "wait": asdict(self.wait)}
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        try:
+            watched = await self._watch()
+        except NotFoundError:
+            # The task meets the same error, and knows what it means.
+            watched = Watched("until", [], self.wait.progressed_at)
+        except BatchError as error:
+            # The task reads the connection again, so a rotated key does no harm. The pause is for a fault that only
+            # the triggerer has, which would otherwise wake the task without end.
+            self.log.warning("The triggerer cannot follow the batches, so the task will look itself: %s", error)
+            await WALL_CLOCK.asleep(max(0, min(self.wait.interval, _wakes_by(self.wait) - time.time())))
+            watched = Watched("until", [], self.wait.progressed_at)
+        yield TriggerEvent({"reason": watched.reason, "progressed_at": watched.progressed_at})
+
+    async def _watch(self) -> Watched:
+        wait, report = self.wait, ProgressLog(lambda line: self.log.info("%s", line))
+        with await DeuzHook(self.deuz_conn_id).aget_gateway(wait.model) as gateway:
+            arguments = wait.watch_arguments() | {"until": _wakes_by(wait)}
+            return await gateway.awatch(**arguments, on_status=lambda statuses: report(wait.progress(statuses)))
+
+
+def defer_for(task: BaseOperator, deuz_conn_id: str, wait: Wait, **kwargs: Any) -> NoReturn:
+    """Free the worker until the wait is over, then call the task's `execute_complete` with `kwargs`."""
+    # Airflow's own timeout only catches a triggerer that is gone, since the trigger always fires before it.
+    timeout = timedelta(seconds=max(0, _stalls_at(wait) - time.time())) + _TRIGGERER_GRACE
+    trigger = DeuzBatchTrigger(deuz_conn_id, asdict(wait))
+    task.defer(trigger=trigger, method_name="execute_complete", kwargs=kwargs, timeout=timeout)
+
+
+def _stalls_at(wait: Wait) -> float:
+    return wait.progressed_at + wait.stall_seconds
+
+
+def _wakes_by(wait: Wait) -> float:
+    """Progress can't move a deferral's timeout, so a wait that outlasts it is deferred anew."""
+    return min(wait.until or _stalls_at(wait), _stalls_at(wait))
