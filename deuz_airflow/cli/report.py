@@ -1,0 +1,34 @@
+"""`deuz report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from deuz_airflow.cli.console import AsJson, outcome, print_json, say
+from deuz_airflow.cli.status import Outputs
+from deuz_airflow.core.errors import BatchError
+from deuz_airflow.report.loading import load_report
+from deuz_airflow.report.page import render
+from deuz_airflow.report.text import counted
+from deuz_airflow.table.environment import Environment
+
+
+def command(
+    path: Outputs,
+    to: Annotated[Path, typer.Option(metavar="FILE.html", help="The page to write.")] = Path("deuz-report.html"),
+    as_json: AsJson = False,
+) -> None:
+    """Write one self-contained HTML page: spend, savings, statuses, errors, batches, tokens and answers."""
+    with outcome(as_json):
+        # Swapped arguments must not put a page over paid answers.
+        if to.suffix.lower() not in (".html", ".htm"):
+            raise BatchError(f"--to names the page to write, so it must end in .html. It is {to}.")
+        place = Environment().locate(path)
+        report = load_report(place)
+        to.parent.mkdir(parents=True, exist_ok=True)
+        to.write_text(render(report, title=place.name, subtitle=place.url), encoding="utf-8")
+        if as_json:
+            print_json({"report_path": str(to.resolve()), "outputs": len(report.outputs), "state": report.state})
+        else:
+            say(f"Wrote the report on {counted(len(report.outputs), 'output')} to {to.resolve()}")

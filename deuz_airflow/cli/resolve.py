@@ -1,0 +1,90 @@
+"""`deuz resolve`."""
+
+import sys
+from typing import Annotated
+
+import msgspec
+import typer
+
+from deuz_airflow.cli.console import AsJson, BaseUrl, note, outcome, print_json, say
+from deuz_airflow.cli.status import show_batches
+from deuz_airflow.core.errors import BatchError
+from deuz_airflow.report.loading import load_output
+from deuz_airflow.report.text import counted, money
+from deuz_airflow.report.views import BatchView, OutputView
+from deuz_airflow.table.environment import Environment
+from deuz_airflow.table.repair import abandon_batch, attach_batch
+
+Output = Annotated[str, typer.Argument(metavar="OUTPUT", help="The run's output path.")]
+
+_HOW = """
+A run settles these by itself, unless its error sent you here. Then:
+  --attach BATCH ID   if the provider's console shows that an unconfirmed batch became ID
+  --abandon BATCH     to give one up and send its rows again, which can pay for them twice"""
+
+
+def command(
+    output: Output,
+    attach: Annotated[
+        tuple[str, str] | None,
+        typer.Option(metavar="BATCH ID", help="Say which of the provider's batches an unconfirmed one became."),
+    ] = None,
+    abandon: Annotated[
+        str | None, typer.Option(metavar="BATCH", help="Give a batch up, so that its rows are sent again.")
+    ] = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Abandon without asking.")] = False,
+    base_url: BaseUrl = None,
+    as_json: AsJson = False,
+) -> None:
+    """List a run's unsettled batches, or attach or abandon one that the run will not guess about."""
+    if attach and abandon:
+        raise typer.BadParameter("Give --attach or --abandon, not both.")
+    with outcome(as_json, interrupted="Interrupted."):
+        run, environment = load_run(output), Environment(base_url=base_url)
+        if attach:
+            attach_batch(output, environment, _find(run, attach[0]).token, attach[1])
+            note(f"Attached {attach[1]}. Clear the task or run again to collect it.")
+        elif abandon:
+            batch = _find(run, abandon)
+            if not yes:
+                _require_consent(batch)
+            abandon_batch(output, environment, batch.token)
+            note(f"Abandoned {batch.name}. Clear the task or run again to send its rows.")
+        unsettled = [batch for batch in load_run(output).batches if batch.is_unsettled]
+        if as_json:
+            print_json({"output_path": run.output_path, "unsettled": msgspec.to_builtins(unsettled)})
+        elif unsettled:
+            show_batches(unsettled)
+            say(_HOW)
+        else:
+            say(f"{run.output_path} has no unsettled batch.")
+
+
+def load_run(output: str) -> OutputView:
+    location = Environment().locate(output)
+    loaded = load_output(location, with_spread=False)
+    if loaded is None:
+        raise BatchError(f"There is no run for {location.url}. Give the output path of one run.")
+    if loaded.view.state == "unreadable":
+        raise BatchError(str(loaded.view.message), "stopped")
+    return loaded.view
+
+
+def _find(run: OutputView, name: str) -> BatchView:
+    for batch in run.batches:
+        if batch.is_unsettled and name in (batch.token, batch.batch_id):
+            return batch
+    raise BatchError(f"{run.output_path} has no unsettled batch {name}. `deuz resolve OUTPUT` lists those it has.")
+
+
+def _require_consent(batch: BatchView) -> None:
+    risk = (
+        f"Abandoning {batch.name} does not cancel it, and its {counted(batch.rows, 'row')} will be sent again. If the "
+        f"provider runs it, they are paid for twice"
+        + (f": up to {money(batch.held_usd)} more." if batch.held_usd else ".")
+    )
+    if not sys.stdin.isatty():
+        raise BatchError(f"{risk} Add --yes if you accept that.")
+    note(risk, "yellow")
+    if not typer.confirm("Abandon it?", err=True):
+        raise BatchError("Nothing was abandoned.")

@@ -1,0 +1,160 @@
+"""The report as one HTML page with no script and no link. Every list in it is capped, so its size is too."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import NamedTuple
+
+import numpy as np
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from deuz_airflow.report import charts, text
+from deuz_airflow.report.views import URGENCY, BatchView, Report
+
+POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+"""The Content-Security-Policy, as a second guard behind escaping."""
+
+_MOST = {"outputs": 200, "notices": 8, "errors": 8, "batches": 40, "lanes": 80, "fields": 12, "values": 12}
+_MODELS_DRAWN = 6
+_DAYS_DRAWN = 120
+_TONES = {
+    **dict.fromkeys(["succeeded", "collected", "finished"], "good"),
+    **dict.fromkeys(["errored", "invalid", "stopped", "unreadable"], "bad"),
+    **dict.fromkeys(["truncated", "refused", "expired", "cancelled", "unfinished"], "warn"),
+    **dict.fromkeys(["at the provider", "running"], "busy"),
+}
+
+
+class Notice(NamedTuple):
+    tone: str
+    about: str
+    message: str
+
+
+class _Spend(NamedTuple):
+    period: str
+    usd_by_model: dict[str, float]
+    chart: Markup
+
+
+class _Tokens(NamedTuple):
+    name: str
+    total: int
+    median: int
+    p95: int
+    most: int
+    chart: Markup
+
+
+def render(
+    report: Report,
+    *,
+    title: str,
+    subtitle: str,
+    state: str | None = None,
+    notices: Sequence[Notice] = (),
+    refresh_seconds: int | None = None,
+) -> str:
+    """`state` and `notices` are for a caller that knows more about the run than its files tell."""
+    now, spread, batches = time.time(), report.spread, report.batches
+    lanes = [charts.Span(each.sent_at, each.ended_at or now, _batch_tone(each)) for each in batches[-_MOST["lanes"] :]]
+    folder = _shared_folder([view.output_path for view in report.outputs])
+    tokens = [("Input", spread.input_tokens, "series0"), ("Output", spread.output_tokens, "series1")]
+    return _templates.get_template("page.html").render(
+        report=report,
+        title=title,
+        subtitle=subtitle,
+        state=state or report.state,
+        refresh_seconds=refresh_seconds,
+        now=now,
+        folder=folder,
+        outputs=sorted(report.outputs[::-1], key=lambda view: URGENCY.index(view.state)),
+        notices=[*notices, *_notices(report, folder)],
+        batches=batches,
+        timeline=charts.timeline(lanes) if lanes else None,
+        spend=_spend(spread.usd_by_day_and_model),
+        tokens=[_tokens(*each) for each in tokens if each[1]],
+    )
+
+
+def _shared_folder(paths: list[str]) -> str:
+    levels = zip(*(path.split("/")[:-1] for path in paths), strict=False)
+    return "".join(f"{names[0]}/" for names in takewhile(lambda names: len(set(names)) == 1, levels))
+
+
+def _notices(report: Report, folder: str) -> list[Notice]:
+    """Why runs stopped, then their warnings. One that many outputs share is given once."""
+    about: dict[tuple[str, str], list[str]] = {}
+    for view in report.outputs:
+        for tone, message in [("bad", view.message), *(("warn", warning) for warning in view.warnings)]:
+            if message:
+                about.setdefault((tone, message), []).append(view.output_path.removeprefix(folder))
+    return sorted(
+        Notice(tone, "" if len(report.outputs) == 1 else _some_of(names), message)
+        for (tone, message), names in about.items()
+    )
+
+
+def _some_of(names: list[str]) -> str:
+    return names[0] if len(names) == 1 else text.counted(len(names), "output")
+
+
+def _batch_tone(batch: BatchView) -> str:
+    if batch.state != "ended":
+        return "busy" if batch.is_unsettled else "idle"
+    succeeded = batch.rows_by_status.get("succeeded", 0)
+    return "good" if succeeded == batch.rows else "warn" if succeeded else "bad"
+
+
+def _spend(usd_by_day_and_model: Counter[tuple[str, str]]) -> _Spend | None:
+    if not usd_by_day_and_model:
+        return None
+    days = np.array([day for day, _ in usd_by_day_and_model], "datetime64[D]")
+    by_day = np.ptp(days).astype(int) < _DAYS_DRAWN
+    periods = days if by_day else days.astype("datetime64[M]")
+    every_period = np.arange(periods.min(), periods.max() + 1)
+
+    totals: Counter[str] = Counter()
+    for (_, model), usd in usd_by_day_and_model.items():
+        totals[model] += usd
+    named = dict(totals.most_common(_MODELS_DRAWN - (len(totals) > _MODELS_DRAWN)))
+    series = {model: np.zeros(len(every_period)) for model in named}
+    for at, ((_, model), usd) in zip((periods - periods.min()).astype(int), usd_by_day_and_model.items(), strict=True):
+        series.setdefault(model if model in named else "other models", np.zeros(len(every_period)))[at] += usd
+    return _Spend(
+        "day" if by_day else "month",
+        {model: amounts.sum() for model, amounts in series.items()},
+        charts.stacked_dollars(list(map(str, every_period)), [amounts.tolist() for amounts in series.values()]),
+    )
+
+
+def _tokens(name: str, rows_by_tokens: Counter[int], tone: str) -> _Tokens:
+    sizes, rows = np.array(list(rows_by_tokens.items())).T
+    median, p95 = np.quantile(sizes, [0.5, 0.95], weights=rows, method="inverted_cdf")
+    return _Tokens(name, int(sizes @ rows), int(median), int(p95), sizes.max(), charts.histogram(rows_by_tokens, tone))
+
+
+def _percent(part: float, whole: float) -> str:
+    """Never rounds a few failures away."""
+    share = 100 * part / whole if whole else 0
+    return "<0.1%" if 0 < share < 0.1 else ">99.9%" if 99.9 < share < 100 else f"{share:.1f}%".replace(".0%", "%")
+
+
+_templates = Environment(
+    loader=PackageLoader("deuz_airflow.report", "."),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    finalize=lambda value: value if isinstance(value, Markup) else text.visible(value),
+)
+_templates.globals.update(policy=POLICY, most=_MOST, percent=_percent)
+_templates.filters.update(
+    {function.__name__: function for function in (text.money, text.moment, text.duration, text.counts, text.counted)},
+    cut=text.one_line,
+    number="{:,}".format,
+    tone=lambda name: _TONES.get(name, "idle"),
+    batch_tone=_batch_tone,
+)

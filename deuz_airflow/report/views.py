@@ -1,0 +1,127 @@
+"""The view model. `deuz status --json` prints these structs, so their field names are public.
+
+Times are Unix seconds. An amount is None where some of it has no known price.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Literal
+
+from msgspec import Struct, field
+
+RunState = Literal["running", "stopped", "finished", "unreadable"]
+URGENCY: list[RunState] = ["unreadable", "stopped", "running", "finished"]
+BatchState = Literal["unconfirmed", "open", "cancelling", "ended", "not run"]
+"""`unconfirmed`: the provider may have taken it, and has not said so. `not run`: it was refused, or never made."""
+
+
+class BatchView(Struct, kw_only=True):
+    token: str
+    batch_id: str | None
+    model: str
+    tier: str
+    state: BatchState
+    provider_state: str | None
+    rows: int
+    rows_by_status: dict[str, int]
+    sent_at: float
+    ended_at: float | None
+    spent_usd: float | None
+    held_usd: float
+
+    @property
+    def name(self) -> str:
+        return self.batch_id or self.token
+
+    @property
+    def is_unsettled(self) -> bool:
+        return self.state in ("unconfirmed", "open", "cancelling")
+
+
+class OutputView(Struct, kw_only=True):
+    """An output's latest run."""
+
+    output_path: str
+    state: RunState
+    """`running` means not finished. A journal can't tell whether any process is still working on it."""
+    message: str | None = None
+    """Why the run stopped, or can't be read."""
+    owner: str = ""
+    run_id: str = ""
+    model: str = ""
+    started_at: float | None = None
+    rows_path: str | None = None
+    """The file that holds this run's rows: the output, or a file set aside when the output was not replaced."""
+    rows: int = 0
+    rows_by_status: dict[str, int] = field(default_factory=dict)
+    """Until the rows are written, their stage stands in for their status."""
+    rows_reused: int = 0
+    spent_usd: float | None = 0
+    """By this run alone, so without rows kept from earlier ones."""
+    held_usd: float = 0
+    unknown_usd: float = 0
+    budget_usd: float | None = None
+    cost_usd: float | None = 0
+    """The sum of the file's cost column, kept rows included."""
+    saved_by_batching_usd: float = 0
+    saved_by_reuse_usd: float = 0
+    errors: dict[str, int] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    batches: list[BatchView] = field(default_factory=list)
+
+
+class Spread(Struct):
+    """What only a pass over the rows can tell. Its size does not grow with their number."""
+
+    usd_by_day_and_model: Counter[tuple[str, str]] = field(default_factory=Counter)
+    input_tokens: Counter[int] = field(default_factory=Counter)
+    """Rows, by their number of tokens."""
+    output_tokens: Counter[int] = field(default_factory=Counter)
+    enums: dict[str, Counter[str]] = field(default_factory=dict)
+
+    def add(self, other: "Spread") -> None:
+        self.usd_by_day_and_model.update(other.usd_by_day_and_model)
+        self.input_tokens.update(other.input_tokens)
+        self.output_tokens.update(other.output_tokens)
+        for name, values in other.enums.items():
+            self.enums.setdefault(name, Counter()).update(values)
+
+
+class Report(Struct):
+    """Any number of outputs, and their totals."""
+
+    outputs: list[OutputView] = field(default_factory=list)
+    spread: Spread = field(default_factory=Spread)
+
+    def add(self, output: OutputView, spread: Spread) -> None:
+        self.outputs.append(output)
+        self.spread.add(spread)
+
+    def total(self, figure: str) -> float | None:
+        """The sum of one figure over all outputs, or None if any of them lacks it."""
+        values = [getattr(output, figure) for output in self.outputs]
+        return None if None in values else round(sum(values), 12)
+
+    @property
+    def state(self) -> RunState:
+        """The state that most needs a look."""
+        return min((output.state for output in self.outputs), key=URGENCY.index, default="finished")
+
+    @property
+    def rows_by_status(self) -> dict[str, int]:
+        return _merged(output.rows_by_status for output in self.outputs)
+
+    @property
+    def errors(self) -> dict[str, int]:
+        return _merged(output.errors for output in self.outputs)
+
+    @property
+    def batches(self) -> list[BatchView]:
+        return sorted((batch for output in self.outputs for batch in output.batches), key=lambda batch: batch.sent_at)
+
+
+def _merged(tallies: Iterable[dict[str, int]]) -> dict[str, int]:
+    total: Counter[str] = Counter()
+    for tally in tallies:
+        total.update(tally)
+    return dict(total.most_common())
