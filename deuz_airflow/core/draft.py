@@ -15,7 +15,8 @@ from .rules import Capabilities
 from .schemas.output import OutputSchema
 from .writer import RequestWriter, Spool
 
-_CHUNK_REQUESTS = 1000
+# Few, since each may carry megabytes of attachments and a chunk is encoded in memory.
+_CHUNK_REQUESTS = 64
 _SETTING_NAMES = tuple(RequestSettings.model_fields)
 _settings_of = attrgetter(*_SETTING_NAMES)
 

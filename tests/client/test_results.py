@@ -45,6 +45,11 @@ def test_cached_and_reasoning_tokens_mean_the_same_everywhere_and_are_billed_onc
     assert result.cost_usd == sim.bill
 
 
+def test_a_result_names_the_provider_that_a_router_chose(connect):
+    client = connect("openrouter:openai/gpt-6-luna")
+    assert client.collect(client.submit(questions(1)))[0].served_by
+
+
 def test_only_the_row_past_the_long_context_step_takes_the_dearer_rates(sim, connect):
     sim.answer = lambda request: Answer(input_tokens=100_000 + int(request.prompt[-1]), output_tokens=1000)
     client = connect()

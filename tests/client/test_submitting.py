@@ -1,5 +1,5 @@
 import json
-from itertools import count
+from itertools import cycle
 
 import pytest
 from pydantic import BaseModel
@@ -86,14 +86,22 @@ def test_bad_requests_are_refused_before_any_call(sim, connect, requests, messag
     assert sim.calls == []
 
 
-def test_too_many_requests_are_refused_without_reading_them_all(sim, connect):
-    endless = (BatchRequest(id=f"q{number}", prompt="Again") for number in count())
-    with pytest.raises(BatchError, match="at most 5,000 requests"):
-        connect("openrouter:openai/gpt-6-luna").submit(endless)
+@pytest.mark.parametrize(("model", "most"), [(HAIKU, "100,000"), ("openai:gpt-6-luna", "50,000")])
+def test_too_many_requests_are_refused_without_reading_them_all(sim, connect, model, most):
+    with pytest.raises(BatchError, match=f"at most {most} requests"):
+        connect(model).submit(cycle(questions(1)))
     assert sim.calls == []
 
 
-def test_too_many_bytes_are_refused_before_any_call(sim, connect):
+@pytest.mark.parametrize(("model", "most"), [(HAIKU, "256,000,000"), ("openai:gpt-6-luna", "200,000,000")])
+def test_a_batch_of_too_many_bytes_is_refused_before_any_call(sim, connect, model, most):
+    prompt = "x" * 1_000_000
+    with pytest.raises(BatchError, match=f"at most {most} bytes"):
+        connect(model).submit(BatchRequest(id=f"q{number}", prompt=prompt) for number in range(257))
+    assert sim.calls == []
+
+
+def test_one_request_of_too_many_bytes_is_refused_before_any_call(sim, connect):
     with pytest.raises(BatchError, match="at most 20,000,000 bytes"):
         connect("gemini:gemini-3.8-flash").submit([BatchRequest(id="a", prompt="x" * 20_000_000)])
     assert sim.calls == []
