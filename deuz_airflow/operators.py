@@ -39,11 +39,12 @@ class DeuzBatchOperator(SteppingOperator, TableOperator):
                 run = replace(run, output_path=earlier.output_path, attempt=earlier.attempt)
             with run.workbench(options, context) as bench:
                 run = replace(run, output_path=bench.output.url)
+                # For the Batches tab. Every try starts without it, so it goes first, before anything can fail.
+                ti.xcom_push(RUN_KEY, run.as_json())
                 was_here = earlier is not None and earlier.output_path == run.output_path
                 must_exist = is_retry or (was_here and not options.fresh)
                 Engine(bench, self.progress_log()).begin(options, run.claim, must_exist=must_exist)
                 store.set(RUN_KEY, run.as_json() | {"max_tries": ti.max_tries})
-                ti.xcom_push(RUN_KEY, run.as_json())
                 return self.advance(context, bench, run)
 
 

@@ -35,5 +35,6 @@ def get_provider_info() -> dict[str, Any]:
         "name": "Deuz",
         "description": "Tables through LLM batch APIs.",
         "connection-types": [connection],
+        "extra-links": ["deuz_airflow.ui.link.BatchesLink"],
         "task-decorators": [{"name": "deuz_batch", "class-name": "deuz_airflow.decorators.deuz_batch_task"}],
     }

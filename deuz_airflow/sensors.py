@@ -12,6 +12,7 @@ from airflow.sdk.exceptions import AirflowSensorTimeout
 from deuz_airflow.core.errors import NotFoundError
 from deuz_airflow.table.waiting import Wait
 from deuz_airflow.tasks.handle import RunHandle, sparing_retries
+from deuz_airflow.ui.link import BatchesLink
 
 
 class DeuzBatchSensor(BaseSensorOperator):
@@ -26,6 +27,7 @@ class DeuzBatchSensor(BaseSensorOperator):
     """
 
     template_fields: Sequence[str] = ("run",)
+    operator_extra_links = (BatchesLink(),)
 
     def __init__(
         self, *, run: Any, poke_interval: timedelta | float | None = None, deferrable: bool = True, **kwargs: Any

@@ -6,11 +6,10 @@ import msgspec
 import typer
 
 from deuz_airflow.cli.console import AsJson, BaseUrl, note, outcome, print_json, say
-from deuz_airflow.cli.resolve import Output, load_run
+from deuz_airflow.cli.places import Output, ShellEnvironment, load_run
 from deuz_airflow.cli.status import show_batches
 from deuz_airflow.report.loading import describe_batch
 from deuz_airflow.report.text import counted
-from deuz_airflow.table.environment import Environment
 from deuz_airflow.table.repair import cancel_run
 
 
@@ -30,7 +29,7 @@ def command(
         has_work = run.state != "finished" or unsettled > 0
         if unsettled:
             note(f"Cancelling {counted(unsettled, 'batch', 'batches')}. A provider can take some minutes over it.")
-        cancelled = cancel_run(output, Environment(base_url=base_url), wait=wait) if has_work else []
+        cancelled = cancel_run(output, ShellEnvironment(base_url=base_url), wait=wait) if has_work else []
         batches = [describe_batch(batch) for batch in cancelled]
         if as_json:
             print_json({"output_path": run.output_path, "cancelled": has_work, "batches": msgspec.to_builtins(batches)})

@@ -78,13 +78,24 @@ class _LogLines(logging.Handler):
 
 
 @contextmanager
-def outcome(as_json: bool = False, *, interrupted: str = "Interrupted.") -> Iterator[None]:
-    """Wraps a command's work: shows its log, and turns whatever ends it into one message and an exit code."""
-    logger = logging.getLogger("deuz_airflow")
-    logger.handlers, logger.propagate = [_LogLines()], False
+def _showing_log() -> Iterator[None]:
+    logger, handler = logging.getLogger("deuz_airflow"), _LogLines()
+    level = logger.level
+    logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
         yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+@contextmanager
+def outcome(as_json: bool = False, *, interrupted: str = "Interrupted.") -> Iterator[None]:
+    """Wraps a command's work: shows its log, and turns whatever ends it into one message and an exit code."""
+    try:
+        with _showing_log():
+            yield
     except (typer.Exit, BrokenPipeError):
         raise
     except (KeyboardInterrupt, typer.Abort):

@@ -6,8 +6,8 @@ import typer
 
 from deuz_airflow.cli.console import AsJson, BaseUrl, note, outcome, print_facts, print_json, say
 from deuz_airflow.cli.options import Query, Source, table_options, with_table_options
+from deuz_airflow.cli.places import ShellEnvironment
 from deuz_airflow.report.text import counts
-from deuz_airflow.table.environment import Environment
 from deuz_airflow.table.estimate import TableEstimate, estimate
 
 
@@ -27,7 +27,7 @@ def command(
     It needs no key, calls no provider and writes nothing.
     """
     with outcome(as_json):
-        found = estimate(table_options(source, query, output, flags), Environment(base_url=base_url))
+        found = estimate(table_options(source, query, output, flags), ShellEnvironment(base_url=base_url))
         if as_json:
             print_json(found.model_dump())
         else:

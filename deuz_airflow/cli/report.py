@@ -6,12 +6,11 @@ from typing import Annotated
 import typer
 
 from deuz_airflow.cli.console import AsJson, outcome, print_json, say
-from deuz_airflow.cli.status import Outputs
+from deuz_airflow.cli.places import Outputs, ShellEnvironment
 from deuz_airflow.core.errors import BatchError
 from deuz_airflow.report.loading import load_report
 from deuz_airflow.report.page import render
 from deuz_airflow.report.text import counted
-from deuz_airflow.table.environment import Environment
 
 
 def command(
@@ -24,7 +23,7 @@ def command(
         # Swapped arguments must not put a page over paid answers.
         if to.suffix.lower() not in (".html", ".htm"):
             raise BatchError(f"--to names the page to write, so it must end in .html. It is {to}.")
-        place = Environment().locate(path)
+        place = ShellEnvironment().locate(path)
         report = load_report(place)
         to.parent.mkdir(parents=True, exist_ok=True)
         to.write_text(render(report, title=place.name, subtitle=place.url), encoding="utf-8")

@@ -7,15 +7,12 @@ import msgspec
 import typer
 
 from deuz_airflow.cli.console import AsJson, BaseUrl, note, outcome, print_json, say
+from deuz_airflow.cli.places import Output, ShellEnvironment, load_run
 from deuz_airflow.cli.status import show_batches
 from deuz_airflow.core.errors import BatchError
-from deuz_airflow.report.loading import load_output
 from deuz_airflow.report.text import counted, money
 from deuz_airflow.report.views import BatchView, OutputView
-from deuz_airflow.table.environment import Environment
 from deuz_airflow.table.repair import abandon_batch, attach_batch
-
-Output = Annotated[str, typer.Argument(metavar="OUTPUT", help="The run's output path.")]
 
 _HOW = """
 A run settles these by itself, unless its error sent you here. Then:
@@ -39,8 +36,8 @@ def command(
     """List a run's unsettled batches, or attach or abandon one that the run will not guess about."""
     if attach and abandon:
         raise typer.BadParameter("Give --attach or --abandon, not both.")
-    with outcome(as_json, interrupted="Interrupted."):
-        run, environment = load_run(output), Environment(base_url=base_url)
+    with outcome(as_json):
+        run, environment = load_run(output), ShellEnvironment(base_url=base_url)
         if attach:
             attach_batch(output, environment, _find(run, attach[0]).token, attach[1])
             note(f"Attached {attach[1]}. Clear the task or run again to collect it.")
@@ -58,16 +55,6 @@ def command(
             say(_HOW)
         else:
             say(f"{run.output_path} has no unsettled batch.")
-
-
-def load_run(output: str) -> OutputView:
-    location = Environment().locate(output)
-    loaded = load_output(location, with_spread=False)
-    if loaded is None:
-        raise BatchError(f"There is no run for {location.url}. Give the output path of one run.")
-    if loaded.view.state == "unreadable":
-        raise BatchError(str(loaded.view.message), "stopped")
-    return loaded.view
 
 
 def _find(run: OutputView, name: str) -> BatchView:

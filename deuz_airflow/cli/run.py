@@ -9,8 +9,8 @@ from rich import progress as bars
 
 from deuz_airflow.cli.console import AsJson, BaseUrl, err, note, outcome, print_json, say
 from deuz_airflow.cli.options import Query, Source, table_options, with_table_options
+from deuz_airflow.cli.places import ShellEnvironment
 from deuz_airflow.report.text import money, one_line
-from deuz_airflow.table.environment import Environment
 from deuz_airflow.table.run import run_to_end
 from deuz_airflow.table.waiting import Progress, ProgressLog
 
@@ -37,7 +37,7 @@ def command(
     with outcome(as_json, interrupted=_INTERRUPTED):
         options = table_options(source, query, output, flags)
         with _progress_bar() as on_progress:
-            summary = run_to_end(options, Environment(base_url=base_url), on_progress)
+            summary = run_to_end(options, ShellEnvironment(base_url=base_url), on_progress)
         if as_json:
             print_json(summary.model_dump())
             return

@@ -1,18 +1,15 @@
 """`deuz status`."""
 
 import time
-from typing import Annotated
 
 import msgspec
 import typer
 
 from deuz_airflow.cli.console import AsJson, Exit, outcome, print_facts, print_json, print_table, say
+from deuz_airflow.cli.places import Outputs, ShellEnvironment
 from deuz_airflow.report.loading import load_report
 from deuz_airflow.report.text import counted, counts, duration, moment, money, one_line
 from deuz_airflow.report.views import BatchView, OutputView, Report
-from deuz_airflow.table.environment import Environment
-
-Outputs = Annotated[str, typer.Argument(metavar="OUTPUT", help="An output, or a folder or glob of outputs.")]
 
 _BATCHES_SHOWN = 10
 
@@ -23,7 +20,7 @@ def command(path: Outputs, as_json: AsJson = False) -> None:
     The exit code is 0 if the run has finished, 3 if it has not yet, and 1 if it has stopped or can't be read.
     """
     with outcome(as_json):
-        report = load_report(Environment().locate(path), with_spread=False)
+        report = load_report(ShellEnvironment().locate(path), with_spread=False)
         if as_json:
             print_json({"state": report.state, "outputs": msgspec.to_builtins(report.outputs)})
         elif len(report.outputs) == 1:

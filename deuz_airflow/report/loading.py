@@ -25,7 +25,7 @@ from deuz_airflow.table.packing import unpack
 from deuz_airflow.table.state import Batch, Bill, PastRun, State
 from deuz_airflow.table.summary import RunSummary
 
-_READERS = 8
+READERS = 8
 """On an object store, each output takes several round trips."""
 
 
@@ -38,7 +38,7 @@ class Loaded(NamedTuple):
 def load_report(place: Location, *, with_spread: bool = True) -> Report:
     """The output at a path, or all those in a folder or under a glob."""
     report = Report()
-    with ThreadPoolExecutor(_READERS) as pool:
+    with ThreadPoolExecutor(READERS) as pool:
         for loaded in filter(None, pool.map(partial(load_output, with_spread=with_spread), _candidates(place))):
             report.add(loaded.view, loaded.spread)
     if not report.outputs:

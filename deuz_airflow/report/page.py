@@ -13,7 +13,7 @@ from markupsafe import Markup
 from deuz_airflow.report import charts, text
 from deuz_airflow.report.views import URGENCY, BatchView, Report
 
-POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 """The Content-Security-Policy, as a second guard behind escaping."""
 
 _MOST = {"outputs": 200, "notices": 8, "errors": 8, "batches": 40, "lanes": 80, "fields": 12, "values": 12}
@@ -70,7 +70,7 @@ def render(
         refresh_seconds=refresh_seconds,
         now=now,
         folder=folder,
-        outputs=sorted(report.outputs[::-1], key=lambda view: URGENCY.index(view.state)),
+        outputs=sorted(report.outputs, key=lambda view: (-URGENCY.index(view.state), view.output_path), reverse=True),
         notices=[*notices, *_notices(report, folder)],
         batches=batches,
         timeline=charts.timeline(lanes) if lanes else None,
@@ -150,7 +150,7 @@ _templates = Environment(
     lstrip_blocks=True,
     finalize=lambda value: value if isinstance(value, Markup) else text.visible(value),
 )
-_templates.globals.update(policy=POLICY, most=_MOST, percent=_percent)
+_templates.globals.update(policy=_POLICY, most=_MOST, percent=_percent)
 _templates.filters.update(
     {function.__name__: function for function in (text.money, text.moment, text.duration, text.counts, text.counted)},
     cut=text.one_line,

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from deuz_airflow.table.workbench import Workbench
 
 RUN_KEY = "deuz_run"
-"""The key of a begun run, in the task's state store and in its XCom."""
+"""The key of the run's handle: in XCom from the start, and in the task's state store once it has begun."""
 
 
 @dataclass(frozen=True)

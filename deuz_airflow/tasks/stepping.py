@@ -8,6 +8,7 @@ from airflow.sdk import BaseOperator, Context
 from deuz_airflow.table.options import LiveOptions
 from deuz_airflow.table.waiting import ProgressLog, Wait
 from deuz_airflow.tasks.handle import RunHandle, sparing_retries
+from deuz_airflow.ui.link import BatchesLink
 
 if TYPE_CHECKING:
     from deuz_airflow.table.workbench import Workbench
@@ -18,6 +19,7 @@ class SteppingOperator(BaseOperator):
     """Each resume is a new process, so all that it needs is in the handle and the run's own state."""
 
     ui_color = "#e4ddf7"
+    operator_extra_links = (BatchesLink(),)
     goal: ClassVar[Literal["sent", "published"]] = "published"
 
     def __init__(self, *, deferrable: bool = True, multiple_outputs: bool = True, **kwargs: Any) -> None:

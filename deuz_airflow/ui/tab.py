@@ -1,0 +1,90 @@
+"""The report on one DAG run. An output's figures are shown only while its journal says that they are this run's."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from deuz_airflow.core.errors import BatchError
+from deuz_airflow.report.loading import READERS, Loaded, load_output, spent_usd
+from deuz_airflow.report.page import Notice, render
+from deuz_airflow.report.text import money
+from deuz_airflow.report.views import Report
+from deuz_airflow.table.state import Claim
+from deuz_airflow.tasks.environment import AirflowEnvironment
+from deuz_airflow.tasks.handle import RunHandle
+
+REFRESH_SECONDS = 15
+
+_ELSEWHERE = (
+    "A task's record of its output can't be read here. The tab needs the XCom `deuz_run` in Airflow's database, and a "
+    "custom XCom backend may have stored it elsewhere."
+)
+_LEFT_OPEN = (
+    "The DAG run has ended, and this work has not. Open batches go on at the provider. Clear the task to collect "
+    "them, and nothing is paid twice."
+)
+
+
+def render_tab(dag_id: str, run_id: str, records: list[Any], *, is_active: bool) -> str:
+    """`records` are the XComs in which the run's tasks named their outputs."""
+    handles = sorted(_handles(dag_id, run_id, records), key=lambda handle: (handle.task_id, handle.map_index))
+    report, notices = Report(), []
+    with ThreadPoolExecutor(READERS) as pool:
+        for found in pool.map(_load, handles):
+            if isinstance(found, Notice):
+                notices.append(found)
+            else:
+                report.add(found.view, found.spread)
+    if len(handles) < len(records):
+        notices.append(Notice("warn", "", _ELSEWHERE))
+    if not records:
+        notices.append(Notice("idle", "", f"No task of this run has sent a table{' yet' if is_active else ''}."))
+    is_left_open = report.state == "running" and not is_active
+    if is_left_open:
+        notices.append(Notice("warn", "", _LEFT_OPEN))
+    only = report.outputs[0].output_path if len(report.outputs) == 1 else ""
+    return render(
+        report,
+        title=only.rpartition("/")[2] or "Batches",
+        subtitle=only or f"{run_id} of {dag_id}",
+        state="unfinished" if is_left_open else None,
+        notices=notices,
+        refresh_seconds=REFRESH_SECONDS if is_active else None,
+    )
+
+
+def _handles(dag_id: str, run_id: str, records: list[Any]) -> Iterator[RunHandle]:
+    """Whoever may edit this run's XComs must not get to see another DAG's outputs by naming that DAG in one."""
+    for record in records:
+        with suppress(BatchError):
+            handle = RunHandle.read(record)
+            if (handle.dag_id, handle.run_id) == (dag_id, run_id):
+                yield handle
+
+
+def _load(handle: RunHandle) -> Loaded | Notice:
+    claim, path = handle.claim, handle.output_path
+    try:
+        loaded = load_output(AirflowEnvironment().locate(path))
+    # An object store's client has errors of its own, and the API server may lack its package or its credentials.
+    except Exception as error:
+        return Notice("bad", path, f"The API server can't read this output: {error}")
+    if loaded is None:
+        return Notice(
+            "idle",
+            path,
+            "Nothing is here. The task has not finished reading its source, or the output was deleted, or it is on "
+            "storage that the API server does not share.",
+        )
+    if loaded.view.state == "unreadable" or claim.is_same_run(Claim(loaded.view.owner, loaded.view.run_id)):
+        return loaded
+    for past in loaded.past_runs:
+        if past.claim.is_same_run(claim):
+            return Notice(
+                "warn",
+                path,
+                "A later run has since taken this output over, so its rows and batches are no longer this run's. "
+                f"Until then, this run had spent {money(spent_usd(past.bill))} on it.",
+            )
+    return Notice("idle", path, "This output is another run's. This run has not started on it, or did so long ago.")
