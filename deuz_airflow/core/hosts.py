@@ -1,6 +1,7 @@
 """The hosts that a model prefix can name. A host is a row of data over one of the protocols in `providers/`."""
 
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Literal
 
 from .errors import BatchError
@@ -133,6 +134,7 @@ class ModelRef:
         return f"{self.prefix}:{self.name}"
 
 
+@lru_cache(maxsize=256)
 def parse_model(model: str) -> ModelRef:
     """Split at the first colon only, since names such as `meta/llama:free` hold more."""
     prefix, colon, name = model.partition(":")

@@ -1,6 +1,5 @@
 """The only module that touches the network: it sends `Call`s, repeats them, and turns failures into our errors."""
 
-import asyncio
 import re
 import ssl
 import threading
@@ -9,7 +8,6 @@ from contextlib import closing, contextmanager
 from email.utils import mktime_tz, parsedate_tz
 from functools import cache
 from typing import Any, TypeVar
-from weakref import WeakValueDictionary
 
 import anyio
 import httpx
@@ -28,6 +26,7 @@ from .errors import (
     RateLimitError,
     ServerError,
 )
+from .pacer import Pacer
 from .providers.base import Call, Flow, Payload, Response
 from .providers.codec import UNREADABLE
 from .providers.outcomes import Fault, error_class, read_fault
@@ -48,7 +47,6 @@ _MOST_REDIRECTS = 5
 _NEVER_LEFT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout, httpx.ProxyError, httpx.UnsupportedProtocol)
 _SECONDS = re.compile(r"\d{1,9}(\.\d+)?")
 _RETRY_DELAY = re.compile(r"'retryDelay': '([\d.]+)s'")
-_SECONDS_BETWEEN_ASYNC_CALLS = 0.003
 
 _ADVICE: dict[type[ProviderError], str] = {
     AuthenticationError: "Check the API key, and that it may use this model and the batch API.",
@@ -124,23 +122,29 @@ class Http:
 
     async def afetch(self, call: Call, read: Callable[[bytes], T]) -> T:
         """`fetch` for an event loop. It keeps no connection, so thousands of sleeping watchers hold no socket."""
-        client = await _pacer().admit(self._new_async_client)
-        try:
-            with self._translated(call):
-                request = self._request(call)
-                for _ in range(_MOST_REDIRECTS):
-                    response = await client.send(request)
-                    if (redirected := self._redirect(call, response)) is None:
-                        break
-                    request = redirected
-                if not response.is_success:
-                    raise self._error(call, response)
-                return read(response.content)
-        finally:
-            if self._transport is None:
-                await client.aclose()
+        pacer = Pacer.of_running_loop()
+        async with pacer.places(self._access.url):
+            client = await pacer.start(self._new_async_client)
+            try:
+                with self._translated(call):
+                    request = self._request(call)
+                    for _ in range(_MOST_REDIRECTS):
+                        response = await client.send(request)
+                        # httpx's stream points back at its response. Thousands of such cycles, each holding a
+                        # whole connection, would wait for a full garbage collection and lengthen its pause.
+                        response.stream = httpx.ByteStream(response.content)
+                        if (redirected := self._redirect(call, response)) is None:
+                            break
+                        request = redirected
+                    if not response.is_success:
+                        raise self._error(call, response)
+                    return read(response.content)
+            finally:
+                if self._transport is None:
+                    await client.aclose()
 
     def _new_async_client(self) -> httpx.AsyncClient:
+        """Runs in a thread: it loads certificates, proxy settings and modules."""
         _load_async_backend()
         return httpx.AsyncClient(transport=self._transport, verify=_tls_context())
 
@@ -250,28 +254,3 @@ def _tls_context() -> ssl.SSLContext:
 def _load_async_backend() -> None:
     """httpx would import this on its first call, on the event loop."""
     anyio.run(anyio.sleep, 0)
-
-
-class _Pacer:
-    """Starts one event loop's calls one at a time. 2,000 starting in one turn would hold it for seconds."""
-
-    def __init__(self) -> None:
-        self._turn = asyncio.Lock()
-        self._next_start = 0.0
-
-    async def admit(self, new_client: Callable[[], httpx.AsyncClient]) -> httpx.AsyncClient:
-        async with self._turn:
-            loop = asyncio.get_running_loop()
-            await asyncio.sleep(self._next_start - loop.time())
-            self._next_start = loop.time() + _SECONDS_BETWEEN_ASYNC_CALLS
-            # Certificates, proxy settings and late imports all load off the loop.
-            return await asyncio.to_thread(new_client)
-
-
-# Weak in its values: a pacer lives while calls wait in it, and so never keeps a finished loop alive.
-_PACERS: WeakValueDictionary[asyncio.AbstractEventLoop, _Pacer] = WeakValueDictionary()
-
-
-def _pacer() -> _Pacer:
-    loop = asyncio.get_running_loop()
-    return _PACERS.get(loop) or _PACERS.setdefault(loop, _Pacer())

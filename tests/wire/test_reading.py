@@ -194,7 +194,7 @@ def test_an_unusable_reply_has_its_reason_and_its_charge(sim, run, model, outcom
 )
 def test_an_unknown_or_unfinished_stop_reason_is_invalid_and_charged(sim, run, model, reason):
     read = run(model, 1)
-    sim.answer = lambda request: Answer("So far", reason=reason)
+    sim.answer = lambda request: Answer("So far", outcome="truncated", reason=reason)
     [reply] = read()
     assert (reply.status, reply.text, reply.finish_reason, reply.billing) == ("invalid", "So far", reason, "charged")
     assert reason in reply.error

@@ -110,3 +110,23 @@ def test_watchers_start_their_calls_in_separate_turns_of_the_loop_and_then_wait_
 
     assert {watched.reason for watched in asyncio.run(asyncio.wait_for(main(), 60))} == {"ended"}
     assert max(started.values()) == 1
+
+
+def test_a_slow_host_gets_a_bounded_number_of_open_calls_and_delays_no_other(gateway_to):
+    open_calls = []
+
+    async def never_answer(request):
+        open_calls.append(request)
+        await asyncio.Event().wait()
+
+    async def main():
+        slow = [asyncio.create_task(canned(CHAT, never_answer).astatus("b")) for _ in range(450)]
+        await asyncio.sleep(0)
+        await other.astatus("b")
+        assert len(open_calls) == 400
+        for task in slow:
+            task.cancel()
+
+    transport = httpx.MockTransport(lambda request: httpx.Response(200, json={"id": "b", "status": "completed"}))
+    other = gateway_to(CHAT, transport=transport)
+    asyncio.run(asyncio.wait_for(main(), 60))
