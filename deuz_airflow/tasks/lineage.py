@@ -6,10 +6,10 @@ from typing import Any
 import pyarrow.parquet as pq
 
 from deuz_airflow.table.folder import open_uncached
-from deuz_airflow.table.sql import SqlSource
 from deuz_airflow.table.workbench import Workbench
 from deuz_airflow.tasks.environment import database_hook
 from deuz_airflow.tasks.reporting import public_url
+from deuz_airflow.tasks.sources import Query
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,9 @@ def _query_lineage(source: Any) -> Any:
     """The tables of a query, where its database's provider can name them."""
     from airflow.providers.openlineage.sqlparser import get_openlineage_facets_with_sql
 
-    if not isinstance(source, SqlSource) or "://" in source.conn_id:
+    if not isinstance(source, Query) or "://" in (conn_id := source.source.conn_id):
         return None
-    return get_openlineage_facets_with_sql(database_hook(source.conn_id), source.sql, source.conn_id, None)
+    return get_openlineage_facets_with_sql(database_hook(conn_id), source.source.sql, conn_id, None)
 
 
 def _namespace_and_name(url: str) -> tuple[str, str]:

@@ -2,16 +2,16 @@
 
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from airflow.sdk import BaseOperator, Context, ObjectStoragePath, XComArg
+from airflow.sdk import BaseOperator, Context, XComArg
+from airflow.sdk.definitions._internal.mixins import ResolveMixin
 from pydantic import BaseModel
 
 from deuz_airflow.core.errors import BatchError
 from deuz_airflow.table.options import TableOptions
-from deuz_airflow.table.sql import SqlSource
+from deuz_airflow.tasks.sources import Sealed, sealed
 
 if TYPE_CHECKING:
     from airflow.sdk.definitions.mappedoperator import OperatorPartial
@@ -59,41 +59,13 @@ def check_at_parse(arguments: Mapping[str, Any]) -> None:
             mend = " Pass it in `vars`, and write {{ vars.name }}." if name in ("prompt", "instructions") else ""
             raise BatchError(f"`{name}` is not templated by Airflow, so it cannot be another task's output.{mend}")
         is_template = isinstance(value, str) and ("{{" in value or "{%" in value)
-        if name not in TEMPLATED or not (is_template or _is_reference(value)):
+        if name not in TEMPLATED or not (is_template or isinstance(value, ResolveMixin)):
             known[name] = value
     TableOptions.check(_STAND_INS | known)
 
 
-def _is_reference(value: object) -> bool:
-    """Whether Airflow fills it in at run time: a task's output, a DAG's parameter, or a `literal`."""
-    return hasattr(type(value), "iter_references")
-
-
 def _holds_reference(value: object) -> bool:
-    return _is_reference(value) or any(XComArg.iter_xcom_references(value))
-
-
-class Sealed:
-    """A source that Airflow must not render, call, copy or store: rows, a frame or a function."""
-
-    def __init__(self, source: Any) -> None:
-        self.source = source
-
-    def __repr__(self) -> str:
-        return f"<{type(self.source).__name__}, not shown>"
-
-    def __deepcopy__(self, _: object) -> Self:
-        return self
-
-
-def _sealed(source: Any) -> Any:
-    if source is None or isinstance(source, str | ObjectStoragePath | SqlSource | Sealed) or _is_reference(source):
-        return source
-    if isinstance(source, PurePath):
-        return str(source)
-    if isinstance(source, list | tuple) and _holds_reference(source):
-        raise BatchError("Inline rows are data, so a task's output in them is not filled in. Have a task return them.")
-    return Sealed(source)
+    return isinstance(value, ResolveMixin) or any(XComArg.iter_xcom_references(value))
 
 
 class TableOperator(BaseOperator):
@@ -112,16 +84,13 @@ class TableOperator(BaseOperator):
             value = given[name] if name in given else _default(TableOptions, name)
             # Airflow would leave the braces in a Path as they are.
             setattr(self, name, str(value) if isinstance(value, PurePath) else value)
-        if isinstance(self.source, SqlSource):
-            # Airflow finds the tasks that a field waits for only in lists and dicts.
-            XComArg.apply_upstream_relationship(self, [self.source.sql, self.source.parameters])
 
     @classmethod
     def partial(cls, **kwargs: Any) -> "OperatorPartial":  # type: ignore[override]
         """Airflow stores these arguments whole, and builds the operator only when a mapped instance runs."""
         check_at_parse({name: value for name, value in kwargs.items() if name in TableOptions.model_fields})
         if "source" in kwargs:
-            kwargs["source"] = _sealed(kwargs["source"])
+            kwargs["source"] = sealed(kwargs["source"])
         return super().partial(**kwargs)
 
     @property
@@ -131,15 +100,7 @@ class TableOperator(BaseOperator):
     @source.setter
     def source(self, source: Any) -> None:
         # Rendering assigns here too, which keeps an upstream task's rows out of the rendered fields.
-        self._source = _sealed(source)
-
-    def render_template(self, content: Any, context: Context, *args: Any, **kwargs: Any) -> Any:
-        render = super().render_template
-        if isinstance(content, SqlSource):
-            # It is frozen, and mapped instances share one, so it can't be rendered in place.
-            parts = {name: render(getattr(content, name), context, *args, **kwargs) for name in content.template_fields}
-            return replace(content, **parts)
-        return render(content, context, *args, **kwargs)
+        self._source = sealed(source)
 
     def table_options(self, context: Context) -> TableOptions:
         """The options, once Airflow has rendered them."""

@@ -11,10 +11,11 @@ import secrets
 import shutil
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -35,10 +36,16 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def connection_to(simulator, conn_id="deuz_default"):
+def connection_to(simulator, conn_id="deuz_default", **extra):
     """The environment variable of a connection to a running simulator."""
-    connection = {"conn_type": "deuz", "host": simulator.url, "password": simulator.api_key}
+    connection = {"conn_type": "deuz", "host": simulator.url, "password": simulator.api_key, "extra": extra}
     return {f"AIRFLOW_CONN_{conn_id.upper()}": json.dumps(connection)}
+
+
+def database_dump(home):
+    """All that an Airflow on SQLite has stored, as text."""
+    with closing(sqlite3.connect(home / "airflow.db", timeout=60)) as database:
+        return "\n".join(database.iterdump())
 
 
 class Airflow:
@@ -55,6 +62,8 @@ class Airflow:
         self.api = None
         """An `httpx.Client` under /api/v2, logged in as an admin."""
         self.env = {
+            # The example DAGs default to s3:// paths. Nothing can listen on port 0.
+            "AWS_ENDPOINT_URL": "http://127.0.0.1:0",
             **{name: value for name, value in os.environ.items() if not name.startswith("AIRFLOW")},
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
             "AIRFLOW_HOME": str(self.home),
@@ -90,12 +99,12 @@ class Airflow:
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
-    def start(self, name, *arguments):
+    def start(self, name, *arguments, env=None):
         """Starts one of `COMPONENTS`, or any other `airflow` command under a name."""
         with (self.home / f"{name}.out").open("a") as output:
             self._processes[name] = subprocess.Popen(
                 ["airflow", *(arguments or COMPONENTS[name])],
-                env=self.env,
+                env=self.env | (env or {}),
                 cwd=self.home,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -151,8 +160,11 @@ class Airflow:
         assert reply.is_success, f"{method} {path}: {reply.status_code} {reply.text}"
         return reply.json()
 
-    def trigger(self, dag_id, conf=None, logical_date=None):
+    def until_parsed(self, dag_id):
         self.until(lambda: self._is_parsed(dag_id), f"{dag_id} to be parsed")
+
+    def trigger(self, dag_id, conf=None, logical_date=None):
+        self.until_parsed(dag_id)
         run = self.call("POST", f"/dags/{dag_id}/dagRuns", {"logical_date": logical_date, "conf": conf or {}})
         return Run(self, dag_id, run["dag_run_id"])
 
@@ -224,9 +236,9 @@ class Run:
         folder = self.airflow.home / "logs" / f"dag_id={self.dag_id}" / f"run_id={self.run_id}" / f"task_id={task_id}"
         return "\n".join(path.read_text() for path in sorted(folder.rglob("*.log")))
 
-    def answer(self, task_id, option):
+    def answer(self, task_id, option, seconds=180):
         """Responds to an approval task."""
-        self.until(task_id, "awaiting_input")
+        self.until(task_id, "awaiting_input", seconds)
         self.airflow.call("PATCH", f"{self.path}/taskInstances/{task_id}/-1/hitlDetails", {"chosen_options": [option]})
 
     def _end(self):

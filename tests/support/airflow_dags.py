@@ -1,0 +1,112 @@
+"""Runs DAGs in this process with `dag.test()`, against one migrated SQLite home. Import the `run_dag` fixture."""
+
+import atexit
+import itertools
+import runpy
+from dataclasses import dataclass, field
+from functools import cache
+
+import pytest
+
+from tests.support.airflow_server import EXAMPLE_DAGS
+
+_numbers = itertools.count()
+
+
+def new_dag(**arguments):
+    from airflow.sdk import DAG
+
+    return DAG(f"test_{next(_numbers)}", **arguments)
+
+
+def example_dag(name):
+    from airflow.sdk.definitions._internal.contextmanager import DagContext
+
+    before = set(DagContext.autoregistered_dags)
+    DagContext.current_autoregister_module_name = __name__
+    try:
+        runpy.run_path(str(EXAMPLE_DAGS / f"{name}.py"))
+    finally:
+        DagContext.current_autoregister_module_name = None
+    ((dag, _),) = found = DagContext.autoregistered_dags - before
+    DagContext.autoregistered_dags -= found
+    return dag
+
+
+@cache
+def migrate():
+    from airflow import settings
+    from airflow.dag_processing.bundles.manager import DagBundlesManager
+    from airflow.utils.db import initdb
+
+    initdb()
+    DagBundlesManager().sync_bundles_to_db()
+    # Airflow would close its async connections outside any event loop, and print a traceback after the results.
+    atexit.register(lambda: settings.async_engine.sync_engine.dispose(close=False))
+
+
+def register(dag):
+    """`dag.test()` runs only what Airflow's database knows, and these DAGs are in no folder that it reads."""
+    from airflow.dag_processing.dagbag import DagBag, sync_bag_to_db
+
+    migrate()
+    dag.relative_fileloc = "tests.py"
+    bag = DagBag(dag_folder=dag.folder, collect_dags=False)
+    bag.dags[dag.dag_id] = dag
+    sync_bag_to_db(bag, "dags-folder", None)
+
+
+def stored(table, column, **equal):
+    """A column of Airflow's own database, as Python values."""
+    from airflow.models.base import metadata
+    from airflow.utils.session import create_session
+    from sqlalchemy import select
+
+    with create_session() as session:
+        return list(session.scalars(select(metadata.tables[table].c[column]).filter_by(**equal)))
+
+
+@dataclass
+class Outcome:
+    run: object
+    errors: dict = field(default_factory=dict)
+    """By task id, the message of each failed try."""
+
+    @property
+    def states(self):
+        return {task.task_id: task.state for task in self.run.get_task_instances()}
+
+    def xcom(self, task_id, key="return_value", map_index=-1):
+        instance = self.run.get_task_instance(task_id, map_index=map_index)
+        return instance.xcom_pull(task_id, key=key, map_indexes=map_index)
+
+    def succeeded(self):
+        assert self.run.state == "success", self.errors
+        return self
+
+
+def run_in_process(dag, conf=None, **arguments):
+    """By default the run has no logical date."""
+    from airflow.listeners import hookimpl
+    from airflow.sdk.listener import get_listener_manager
+
+    errors = {}
+
+    class Listener:
+        @hookimpl
+        def on_task_instance_failed(self, task_instance, error):
+            errors.setdefault(task_instance.task_id, []).append(str(error))
+
+    register(dag)
+    manager, listener = get_listener_manager(), Listener()
+    manager.add_listener(listener)
+    try:
+        return Outcome(dag.test(run_conf=conf, **{"logical_date": None, **arguments}), errors)
+    finally:
+        manager.pm.unregister(listener)
+
+
+@pytest.fixture
+def run_dag(deuz_simulator):
+    """`run_in_process`, with `deuz_default` pointing at `deuz_simulator`."""
+    return run_in_process
