@@ -18,6 +18,7 @@ from .errors import (
     NotFoundError,
     OutOfCreditError,
     ProviderError,
+    RateLimitError,
     ServerError,
 )
 from .hosts import HOUR, parse_model
@@ -212,6 +213,7 @@ class Gateway:
             billing: Literal["unknown", "released"] = "unknown" if _may_have_arrived(error) else "released"
             passing = error.retryable or fatal
             reply = Reply(position, "errored", error=str(error), billing=billing, passing=passing, fatal=fatal)
+            reply.throttled = isinstance(error, RateLimitError)
         except UNREADABLE as error:
             reply = unreadable(error)
         reply.position = position

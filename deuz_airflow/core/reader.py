@@ -184,40 +184,31 @@ class _Join:
     def __init__(self, token: str, count: int) -> None:
         self._prefix = f"{token}-"
         self._count = count
-        # For each position, the number of the last download that held it.
-        self._met_in = bytearray(count)
-        self._download = 0
+        self._met = bytearray(count)
         self._strays_met = 0
         self._strays_given = 0
 
     @property
     def complete(self) -> bool:
-        return 0 not in self._met_in
+        return 0 not in self._met
 
     def absent(self) -> list[int]:
-        return [] if self.complete else [position for position, met in enumerate(self._met_in) if not met]
+        return [] if self.complete else [position for position, met in enumerate(self._met) if not met]
 
     def restart(self) -> None:
-        self._download += 1
         self._strays_met = 0
 
     def new(self, ids: list[Any], replies: list[Reply]) -> list[Reply]:
-        prefix, skip, count, met_in, download = (
-            self._prefix,
-            len(self._prefix),
-            self._count,
-            self._met_in,
-            self._download,
-        )
+        prefix, skip, count, met = self._prefix, len(self._prefix), self._count, self._met
         fresh = []
         for wire_id, reply in zip(ids, replies, strict=True):
             digits = wire_id[skip:] if type(wire_id) is str and wire_id.startswith(prefix) else ""
             position = int(digits) if digits.isdecimal() and len(digits) < 10 else count
-            if position < count and met_in[position] != download:
-                if not met_in[position]:
+            if position < count:
+                if not met[position]:
+                    met[position] = True
                     reply.position = position
                     fresh.append(reply)
-                met_in[position] = download
             else:
                 self._strays_met += 1
                 if self._strays_met > self._strays_given:

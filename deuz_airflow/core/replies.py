@@ -8,7 +8,7 @@ Status = Literal["succeeded", "invalid", "truncated", "refused", "errored", "exp
 Billing = Literal["charged", "released", "unknown"]
 
 STRAY = -1
-"""The position of a line whose id is missing, unknown or repeated."""
+"""The position of a line whose id is missing or unknown."""
 
 
 class Usage(Struct, frozen=True, gc=False):
@@ -47,5 +47,7 @@ class Reply(Struct, gc=False):
     """There is no answer, and sending the same request again may get one."""
     fatal: bool = False
     """The account is at fault (no credit, a bad key), so every further request would fail too."""
+    throttled: bool = False
+    """A direct call that was still answered with 429 after backing off."""
     drafts: list[str] | None = None
     """The separate messages, where the model wrote several and `text` joins them."""

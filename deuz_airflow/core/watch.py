@@ -59,6 +59,8 @@ class Watch:
 
     def saw(self, batch_id: str, status: BatchStatus) -> None:
         last, self._seen[batch_id] = self._seen[batch_id], status
+        if status.queue_full:
+            return
         # A first look has nothing to differ from. If it counted, each restart would renew the timeout.
         if status.ended or (last and (last.provider_state, last.counts) != (status.provider_state, status.counts)):
             self._progressed_at = self._clock.now()

@@ -23,7 +23,11 @@ def open_chunks(
 ) -> Iterator[pa.ipc.RecordBatchFileReader]:
     options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=list(fields) if fields else None)
     with folder.open(name) as file:
-        yield pa.ipc.open_file(file, options=options)
+        try:
+            reader = pa.ipc.open_file(file, options=options)
+        except pa.ArrowInvalid as error:
+            raise FileNotFoundError(f"{name} is damaged: {error}") from error
+        yield reader
 
 
 def read_chunks(folder: StateFolder, name: str, fields: Iterable[int] | None = None) -> Iterator[pa.RecordBatch]:

@@ -12,6 +12,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 import msgspec
 from msgspec import Struct, field
 
+from deuz_airflow.core.errors import NetworkError, RateLimitError
 from deuz_airflow.core.replies import Reply
 from deuz_airflow.core.requests import Content
 from deuz_airflow.core.writer import new_token
@@ -51,6 +52,10 @@ class _Parts:
     def last(self) -> _Part:
         return self.all[-1] if self.all else _Part(self._batch.sent_at, 0, [], sealed=False)
 
+    @property
+    def replies(self) -> list[Reply]:
+        return [reply for part in self.all for reply in part.replies]
+
     def read_on(self) -> None:
         while (content := self._bench.folder.read(self._name(len(self.all)))) is not None:
             self.all.append(msgspec.json.decode(content, type=_Part))
@@ -63,16 +68,21 @@ class _Parts:
         return saved
 
     def collect(self) -> None:
-        replies = {reply.position: reply for part in self.all for reply in part.replies}
-        complete = len(replies) == self._batch.count
-        for position in set(range(self._batch.count)) - replies.keys():
-            if position < self.last.started:
-                replies[position] = lost_reply(position, "The worker stopped while this call was in flight.")
-            else:
-                replies[position] = Reply(position, "skipped", billing="released", passing=True)
-        collect(self._bench, self._batch, [list(replies.values())], interrupted=not complete)
-        # Another worker's seal stays, since it is what stops a writer that was only stalled.
-        self._bench.folder.delete(map(self._name, range(len(self.all) - (not complete))))
+        saved = {reply.position: reply for reply in self.replies}
+        lost = set(range(self.last.started)) - saved.keys()
+        replies = [reply for reply in saved.values() if not _was_turned_away(reply)]
+        interrupted = len(replies) < self._batch.count
+        replies += [lost_reply(position, "The worker stopped while this call was in flight.") for position in lost]
+        unasked = set(range(self._batch.count)) - {reply.position for reply in replies}
+        replies += [Reply(position, "skipped", billing="released", passing=True) for position in unasked]
+        collect(self._bench, self._batch, [replies], interrupted=interrupted)
+        # If calls were lost, the seal stays, since it is what stops a writer that was only stalled.
+        self._bench.folder.delete(map(self._name, range(len(self.all) - bool(lost))))
+
+
+def _was_turned_away(reply: Reply) -> bool:
+    """The host was too busy or out of reach, which says nothing about the row and uses up none of its attempts."""
+    return reply.passing and reply.billing == "released" and not reply.fatal
 
 
 def send_directly(bench: Workbench, rows: Rows) -> Load:
@@ -90,6 +100,8 @@ def send_directly(bench: Workbench, rows: Rows) -> Load:
         _call(bench, batch, bodies, parts)
         if parts.last.sealed:
             parts.collect()
+        if refusal := next(filter(_was_turned_away, parts.replies), None):
+            raise (RateLimitError if refusal.throttled else NetworkError)(str(refusal.error))
     return load
 
 
@@ -111,7 +123,7 @@ def _call(bench: Workbench, batch: Batch, bodies: list[bytes], parts: _Parts) ->
                 started, unsaved = until, []
                 done, running = wait(running, _HEARTBEAT_SECONDS, FIRST_COMPLETED)
                 unsaved = [future.result() for future in done]
-                if any(reply.fatal for reply in unsaved):
+                if any(reply.fatal or _was_turned_away(reply) for reply in unsaved):
                     del bodies[started:]
         except KeyboardInterrupt:
             parts.save(started, unsaved + [future.result() for future in running], sealed=True)

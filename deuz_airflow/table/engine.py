@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from deuz_airflow.core.errors import BatchError, BudgetError, OutOfCreditError, RateLimitError
 from deuz_airflow.core.money import to_usd
 from deuz_airflow.table import collecting, direct, ownership, planning, publishing, sending
-from deuz_airflow.table.journal import OvertakenError
+from deuz_airflow.table.journal import RESTORE_OR_RESET, OvertakenError
 from deuz_airflow.table.options import TableOptions
 from deuz_airflow.table.outputs import read_own_footer
 from deuz_airflow.table.pacing import backlog, queue_room
@@ -111,9 +111,8 @@ class Engine:
                 self._journal.refresh()
                 if self._journal.number == number:
                     raise BatchError(
-                        f"A file of the run in {self._bench.folder.root.url} is missing ({error}), and carrying on "
-                        "could pay twice. Restore it. Or make sure that no batch is open at the provider and delete "
-                        "the folder; answers in the published output are still reused.",
+                        f"A file of the run in {self._bench.folder.root.url} is missing or unreadable ({error}), and "
+                        f"carrying on could pay twice. {RESTORE_OR_RESET}",
                         "stopped",
                     ) from error
 

@@ -14,7 +14,6 @@ from deuz_airflow.table.environment import Environment, PathArgument
 from deuz_airflow.table.matching import Judge, Matching
 from deuz_airflow.table.options import TableOptions
 from deuz_airflow.table.outputs import Footer, read_back, read_own_footer
-from deuz_airflow.table.packing import Rows
 from deuz_airflow.table.reading import Chunk, Reading, read_source
 from deuz_airflow.table.snapshot import ASKED, SKIPPED, TOO_LARGE, Index, readable_prompts
 from deuz_airflow.table.workbench import Workbench
@@ -75,7 +74,8 @@ def estimate(options: TableOptions, environment: Environment) -> TableEstimate:
                 samples += [prompt[:_SAMPLE_CHARACTERS] for prompt in prompts.to_pylist()]
                 measures.append(_measure(reading, chunk))
         index = reading.index()
-        todo = _rows_to_send(bench, reading, index, footer)
+        matching = _match(bench, reading, index, footer)
+        todo = np.flatnonzero(matching.wanted)
         worst_tokens, line_bytes = np.concatenate(measures, axis=1)[:, todo].astype(np.int64)
 
         writer, host = reading.writer, parse_model(options.model).host
@@ -112,7 +112,7 @@ def estimate(options: TableOptions, environment: Environment) -> TableEstimate:
                 f"The worst case has every answer use all {writer.max_output_tokens:,} tokens of max_output_tokens.",
                 f"Prices are today's {options.tier} rates, with no cache hit, second attempt or fallback.",
             ],
-            warnings=[*writer.warnings, *_warnings(options, len(index), likely)],
+            warnings=[*writer.warnings, *matching.warnings, *_warnings(options, len(index), likely)],
             sample_prompts=samples,
         )
 
@@ -124,7 +124,7 @@ def _measure(reading: Reading, chunk: Chunk) -> np.ndarray:
     return np.array([reading.writer.input_tokens(contents, chunk.instructions), list(map(len, lines))], np.int32)
 
 
-def _rows_to_send(bench: Workbench, reading: Reading, index: Index, footer: Footer | None) -> Rows:
+def _match(bench: Workbench, reading: Reading, index: Index, footer: Footer | None) -> Matching:
     options = reading.options
     matching = Matching(bench, index, Judge(options, reading.writer.max_output_tokens, bench.fields))
     if not options.fresh:
@@ -138,7 +138,7 @@ def _rows_to_send(bench: Workbench, reading: Reading, index: Index, footer: Foot
                 matching.wanted[rows[rows >= 0]] = False
         if options.reuse_from is not None:
             matching.cross_off(matching.borrow(options.reuse_from, np.empty(0, np.int32)))
-    return np.flatnonzero(matching.wanted).astype(np.int32)
+    return matching
 
 
 def _answer_length(reading: Reading, footer: Footer | None) -> tuple[int, str]:

@@ -16,6 +16,10 @@ from deuz_airflow.table.folder import StateFolder
 from deuz_airflow.table.state import AnswerFile, Batch, Run, State
 
 FORMAT = 1
+RESTORE_OR_RESET = (
+    "Restore it. Or make sure that no batch is open at the provider and delete the state folder; answers in the "
+    "published output are still reused."
+)
 _WHOLE_EVERY = 16
 _RECORDS_KEPT = 64 * _WHOLE_EVERY
 
@@ -137,8 +141,7 @@ class Journal:
     def _unreadable(self, fault: str) -> BatchError:
         return BatchError(
             f"The journal record {(self.folder.root / _name(self.number + 1)).url} {fault}, so it is not known what "
-            "has been paid for. Restore it. Or make sure that no batch is open at the provider and delete the folder; "
-            "answers in the published output are still reused.",
+            f"has been paid for. {RESTORE_OR_RESET}",
             "stopped",
         )
 

@@ -54,6 +54,7 @@ class Matching:
         self._index = index
         self._judge = judge
         self.wanted = index.leads()
+        self.warnings: list[str] = []
 
     def cross_off(self, chunks: Iterator[pa.RecordBatch]) -> None:
         final = [chunk["key"].filter(self._judge.is_final(chunk)) for chunk in chunks]
@@ -88,6 +89,10 @@ class Matching:
 
     def _records_in(self, places: PathArgument | list[PathArgument]) -> Iterator[pa.RecordBatch]:
         for place in places if isinstance(places, list | tuple) else [places]:
-            for location, footer in find_outputs(self._bench.environment.locate(place)):
+            where, found = self._bench.environment.locate(place), False
+            for location, footer in find_outputs(where):
+                found = True
                 if location.path != self._bench.output.path:
                     yield from read_back(location, footer)
+            if not found:
+                self.warnings.append(f"reuse_from finds no output of ours at {where.url}, so it saves nothing.")

@@ -92,7 +92,7 @@ def match(bench: Workbench, state: State, snapshot: Snapshot, options: StoredOpt
         answers = _plus(answers, write_answers(bench.folder, "borrowed", records, bench.clock.now()))
 
     todo = np.flatnonzero(matching.wanted)
-    run = replace(run, todo=pack(todo), stopped=None, summary=None)
+    run = replace(run, todo=pack(todo), stopped=None, summary=None, notes=run.notes + matching.warnings)
     batches = {token: replace(batch, rows=pack(covered.get(token, []))) for token, batch in state.batches.items()}
     if footer and not options.fresh and len(todo) > 0.9 * snapshot.index.leads().sum():
         run = replace(run, notes=list(dict.fromkeys([*run.notes, _what_changed(footer, run.plan, len(todo))])))

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from deuz_airflow.core.errors import BatchError
 from deuz_airflow.core.hosts import parse_model
 from deuz_airflow.core.requests import Content
+from deuz_airflow.core.writer import new_token
 from deuz_airflow.table.columns import output_schema
 from deuz_airflow.table.keys import fingerprint, hash_requests, shape_of
 from deuz_airflow.table.names import find_column
@@ -39,16 +40,19 @@ class Reading:
             )
         self.options = options
         self.source = source
-        self._prompt = Prompt(
-            options.prompt,
-            options.prompt_file,
-            options.instructions,
-            options.vars,
-            columns=source.schema,
-            context=bench.environment.context,
-            search_path=bench.environment.search_path,
-        )
-        self.instructions = self._prompt.shared_instructions
+        self.instructions = None
+        # An empty list has no columns to check a prompt against, and no rows to render.
+        if source.schema.names:
+            self._prompt = Prompt(
+                options.prompt,
+                options.prompt_file,
+                options.instructions,
+                options.vars,
+                columns=source.schema,
+                context=bench.environment.context,
+                search_path=bench.environment.search_path,
+            )
+            self.instructions = self._prompt.shared_instructions
         self.writer = bench.new_writer(options, self.instructions)
         names = source.schema.names
         if options.keep is not None and names:
@@ -58,7 +62,8 @@ class Reading:
         output_schema(self.kept, fields, options.column_prefix, options.include_prompt)
 
         self._shape = shape_of(options, bench.schema.identity if bench.schema else None)
-        self._largest = parse_model(options.model).host.max_request_bytes - len((self.instructions or "").encode())
+        self._largest = parse_model(options.model).host.max_request_bytes
+        self._frame = self._line_size(" ", None)
         self._hashes = bytearray()
         self._kinds = bytearray()
         self._sizes = bytearray()
@@ -85,11 +90,21 @@ class Reading:
             requests = pa.record_batch([pa.array(packed, pa.large_binary()), own], schema=REQUESTS)
             size = sum(pc.binary_length(column).fill_null(0).to_numpy() for column in requests.columns)
             skipped = requests["content"].is_null().to_numpy(zero_copy_only=False)
+            # JSON can make text six times as long, so only rows that come near the limit need to be encoded here.
+            too_large = ~skipped & (6 * size + self._frame > self._largest)
+            for row in np.flatnonzero(too_large):
+                line = self._line_size(contents[row] or " ", instructions[row] if instructions else None)
+                too_large[row] = line > self._largest
+                size[row] = line if too_large[row] else size[row]
             self.chunk_starts.append(self.rows)
             self._hashes += hash_requests(self._shape, packed, instructions or self.instructions)
-            self._kinds += np.select([skipped, size > self._largest], [SKIPPED, TOO_LARGE], ASKED).astype("i1").data
+            self._kinds += np.select([skipped, too_large], [SKIPPED, TOO_LARGE], ASKED).astype("i1").data
             self._sizes += np.minimum(size, 2**31 - 1).astype(np.int32).data
             yield Chunk(batch.select(self.kept.names), requests, contents, instructions)
+
+    def _line_size(self, content: Content, instructions: str | None) -> int:
+        last_possible = 999_999
+        return len(self.writer.lines(new_token(), last_possible, [content], [instructions])[0])
 
     def index(self) -> Index:
         """The index of the rows read so far."""

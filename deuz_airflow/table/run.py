@@ -9,6 +9,7 @@ from deuz_airflow.core.errors import NotFoundError
 from deuz_airflow.table.engine import Engine
 from deuz_airflow.table.environment import Environment, PathArgument
 from deuz_airflow.table.options import TableOptions
+from deuz_airflow.table.state import Claim
 from deuz_airflow.table.summary import RunSummary
 from deuz_airflow.table.waiting import Progress, ProgressLog, Wait
 from deuz_airflow.table.workbench import Workbench
@@ -37,12 +38,15 @@ def run_table(
 
 
 def run_to_end(
-    options: TableOptions, environment: Environment, on_progress: Callable[[Progress], None] | None = None
+    options: TableOptions,
+    environment: Environment,
+    on_progress: Callable[[Progress], None] | None = None,
+    claim: Claim | None = None,
 ) -> RunSummary:
     report = on_progress or ProgressLog(log.info, environment.clock)
     with Workbench(options.output_path, environment, options) as bench:
         engine = Engine(bench, report)
-        claim = engine.begin(options)
+        claim = engine.begin(options, claim)
         progressed_at = environment.clock.now()
         while isinstance(outcome := engine.step(claim, progressed_at), Wait):
             progressed_at = sleep_through(outcome, bench, report)

@@ -203,7 +203,8 @@ class State(_Stored, frozen=True):
 
     @property
     def accepted(self) -> list[Batch]:
-        return [batch for batch in self.batches.values() if batch.phase in ("open", "ended")]
+        """The batches that the provider took, open or ended."""
+        return [batch for batch in self.batches.values() if batch.phase == "open" or batch.statuses]
 
     @property
     def bill(self) -> Bill:

@@ -27,8 +27,8 @@ class Simulator(Switches):
         self._router = Router(self._backend)
         self._server: Server | None = None
         self.transport = Transport(self._router)
-        # Until the server starts, a loopback port that nothing uses: a client that misses the transport fails at once.
-        self.url = "http://127.0.0.1:4"
+        # Nothing can listen on port 0, so until the server starts, a client that misses the transport fails at once.
+        self.url = "http://127.0.0.1:0"
 
     def __setattr__(self, name: str, value: object) -> None:
         # A misspelt switch would otherwise leave a test passing without its fault.

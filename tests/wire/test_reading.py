@@ -98,7 +98,7 @@ def test_a_corrupt_or_missing_line_costs_only_that_line_after_a_second_download(
 
 
 @pytest.mark.parametrize("model", PROTOCOLS)
-@pytest.mark.parametrize("damage", ["null-id", "unknown-id", "repeated", "extra"])
+@pytest.mark.parametrize("damage", ["null-id", "unknown-id", "extra"])
 def test_a_line_with_a_bad_id_is_one_priced_stray(sim, run, model, damage):
     sim.damage(damage)
     replies = run(model, 3)()
