@@ -39,6 +39,11 @@ _STYLE = {
     **{f"{axis}tick.major.size": 0 for axis in "xy"},
     **{f"{axis}tick.major.pad": 6 for axis in "xy"},
 }
+_DATE_FORMATS: dict[str, Any] = {
+    "formats": ["%Y", "%b", "%d %b", "%H:%M", "%H:%M", "%H:%M:%S"],
+    "zero_formats": ["%Y", "%b %Y", "%d %b", "%d %b", "%H:%M", "%H:%M:%S"],
+    "show_offset": False,
+}
 _WIDE, _HALF = 10.8, 5.1
 """In inches, at which the text comes out the size of the page's."""
 _BINS = 32
@@ -60,29 +65,25 @@ class _Box(NamedTuple):
 
 
 def timeline(spans: Sequence[Span]) -> Markup:
-    """One bar for each span of Unix time, from the top down."""
+    """One bar for each span of Unix time, in the first lane that is free when it starts."""
     first, last = min(span.start for span in spans), max(span.end for span in spans)
     whole = max(last - first, 10)
-    with _axes(_WIDE, 0.5 + min(0.24 * len(spans), 2.4)) as axes:
-        # A batch of seconds must still show beside one of hours.
-        boxes = [
-            _Box(_date(span.start), _date(max(span.end, span.start + whole / 200)), lane + 0.18, lane + 0.82)
-            for lane, span in enumerate(spans)
-        ]
+    # A batch of seconds must still show beside one of hours.
+    least = whole / 250
+    boxes, busy_until = [], dict[int, float]()
+    for span in spans:
+        lane = next((lane for lane, until in busy_until.items() if until + least / 2 < span.start), len(busy_until))
+        busy_until[lane] = max(span.end, span.start + least)
+        boxes.append(_Box(_date(span.start), _date(busy_until[lane]), lane + 0.18, lane + 0.82))
+    lanes = len(busy_until)
+    with _axes(_WIDE, 0.5 + min(0.22 * lanes, 2.2)) as axes:
         _fill(axes, boxes, [span.tone for span in spans])
-        axes.set(xlim=(_date(first - whole / 50), _date(first + whole * 1.02)), ylim=(len(spans) + 0.2, 0), yticks=[])
+        axes.set(xlim=(_date(first - whole / 50), _date(first + whole * 1.02)), ylim=(lanes + 0.2, 0), yticks=[])
         locator = AutoDateLocator(tz=UTC, minticks=4)  # type: ignore[no-untyped-call]
         axes.xaxis.set_major_locator(locator)
-        axes.xaxis.set_major_formatter(ConciseDateFormatter(locator, tz=UTC, **_DATE_FORMATS))  # type: ignore
+        axes.xaxis.set_major_formatter(ConciseDateFormatter(locator, tz=UTC, **_DATE_FORMATS))  # type: ignore[no-untyped-call]
         axes.grid(axis="x")
         return _svg(axes, left=0.4)
-
-
-_DATE_FORMATS: dict[str, Any] = {
-    "formats": ["%Y", "%b", "%d %b", "%H:%M", "%H:%M", "%H:%M:%S"],
-    "zero_formats": ["%Y", "%b %Y", "%d %b", "%d %b", "%H:%M", "%H:%M:%S"],
-    "show_offset": False,
-}
 
 
 def stacked_dollars(periods: Sequence[str], series: Sequence[Sequence[float]]) -> Markup:
@@ -112,7 +113,7 @@ def histogram(rows_by_tokens: Counter[int], tone: str) -> Markup:
         lefts = low - 0.5 + width * np.arange(len(rows))
         _fill(axes, [_Box(x + width * 0.06, x + width * 0.94, 0, n) for x, n in zip(lefts, rows, strict=True)], [tone])
         axes.set(xlim=(max(lefts[0] - spare, -0.5), lefts[-1] + width + spare), ylim=(0, rows.max() * 1.05))
-        for axis, most in ((axes.xaxis, 6), (axes.yaxis, 4)):
+        for axis, most in ((axes.xaxis, 6), (axes.yaxis, 5)):
             axis.set_major_locator(MaxNLocator(most, integer=True, steps=[1, 2, 5, 10]))
             axis.set_major_formatter("{x:,.0f}")
         axes.grid(axis="y")

@@ -16,7 +16,7 @@ from deuz_airflow.report.views import URGENCY, BatchView, Report
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 """The Content-Security-Policy, as a second guard behind escaping."""
 
-_MOST = {"outputs": 200, "notices": 8, "errors": 8, "batches": 40, "lanes": 80, "fields": 12, "values": 12}
+_MOST = {"outputs": 200, "notices": 8, "errors": 8, "batches": 20, "spans": 300, "fields": 12, "values": 12}
 _MODELS_DRAWN = 6
 _DAYS_DRAWN = 120
 _TONES = {
@@ -36,7 +36,8 @@ class Notice(NamedTuple):
 class _Spend(NamedTuple):
     period: str
     usd_by_model: dict[str, float]
-    chart: Markup
+    chart: Markup | None
+    """None where all was spent on one day, which `period` then names."""
 
 
 class _Tokens(NamedTuple):
@@ -59,7 +60,7 @@ def render(
 ) -> str:
     """`state` and `notices` are for a caller that knows more about the run than its files tell."""
     now, spread, batches = time.time(), report.spread, report.batches
-    lanes = [charts.Span(each.sent_at, each.ended_at or now, _batch_tone(each)) for each in batches[-_MOST["lanes"] :]]
+    spans = [charts.Span(each.sent_at, each.ended_at or now, _batch_tone(each)) for each in batches[-_MOST["spans"] :]]
     folder = _shared_folder([view.output_path for view in report.outputs])
     tokens = [("Input", spread.input_tokens, "series0"), ("Output", spread.output_tokens, "series1")]
     return _templates.get_template("page.html").render(
@@ -73,7 +74,7 @@ def render(
         outputs=sorted(report.outputs, key=lambda view: (-URGENCY.index(view.state), view.output_path), reverse=True),
         notices=[*notices, *_notices(report, folder)],
         batches=batches,
-        timeline=charts.timeline(lanes) if lanes else None,
+        timeline=charts.timeline(spans) if spans else None,
         spend=_spend(spread.usd_by_day_and_model),
         tokens=[_tokens(*each) for each in tokens if each[1]],
     )
@@ -123,11 +124,11 @@ def _spend(usd_by_day_and_model: Counter[tuple[str, str]]) -> _Spend | None:
     series = {model: np.zeros(len(every_period)) for model in named}
     for at, ((_, model), usd) in zip((periods - periods.min()).astype(int), usd_by_day_and_model.items(), strict=True):
         series.setdefault(model if model in named else "other models", np.zeros(len(every_period)))[at] += usd
-    return _Spend(
-        "day" if by_day else "month",
-        {model: amounts.sum() for model, amounts in series.items()},
-        charts.stacked_dollars(list(map(str, every_period)), [amounts.tolist() for amounts in series.values()]),
-    )
+    usd_by_model = {model: amounts.sum() for model, amounts in series.items()}
+    if len(every_period) == 1:
+        return _Spend(str(days[0]), usd_by_model, None)
+    chart = charts.stacked_dollars(list(map(str, every_period)), [amounts.tolist() for amounts in series.values()])
+    return _Spend("day" if by_day else "month", usd_by_model, chart)
 
 
 def _tokens(name: str, rows_by_tokens: Counter[int], tone: str) -> _Tokens:

@@ -109,19 +109,19 @@ class Report(Struct):
 
     @property
     def rows_by_status(self) -> dict[str, int]:
-        return _merged(output.rows_by_status for output in self.outputs)
+        return dict(_merged(output.rows_by_status for output in self.outputs))
 
     @property
     def errors(self) -> dict[str, int]:
-        return _merged(output.errors for output in self.outputs)
+        return dict(_merged(output.errors for output in self.outputs).most_common())
 
     @property
     def batches(self) -> list[BatchView]:
         return sorted((batch for output in self.outputs for batch in output.batches), key=lambda batch: batch.sent_at)
 
 
-def _merged(tallies: Iterable[dict[str, int]]) -> dict[str, int]:
+def _merged(tallies: Iterable[dict[str, int]]) -> Counter[str]:
     total: Counter[str] = Counter()
     for tally in tallies:
         total.update(tally)
-    return dict(total.most_common())
+    return total

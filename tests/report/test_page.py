@@ -1,0 +1,94 @@
+import html
+import re
+import shutil
+import tracemalloc
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from deuz_airflow.core.money import dollars
+from tests.report.runs import DAY, HOSTILE_SHOWN, Runs, load, page_of
+
+
+def words_of(page):
+    return " ".join(html.unescape(re.sub(r"<style.*?</style>|<[^>]*>", " ", page, flags=re.DOTALL)).split())
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"),
+    [
+        ("finished", ["finished", "of the $2.00 budget", "100% succeeded", "Answers by label", "Input tokens a row"]),
+        ("running", ["running", "at the provider 28", "held for open batches", "4 batches"]),
+        ("partly_failed", ["stopped", "was not replaced", "Commonest errors", "prompt is too long"]),
+        ("empty", ["finished", "the source had none"]),
+    ],
+)
+def test_the_page_tells_each_state_and_refers_to_nothing_outside(runs, output, kind, expected):
+    getattr(runs, kind)(output, budget_usd=2)
+
+    page = page_of(output)
+    for words in [*expected, f"Spent by this run {dollars(runs.sim.bill)}"]:
+        assert words in words_of(page)
+    assert not re.findall(r"<script|src=|@import|url\((?!#)|href=\"(?!#|data:)", page)
+
+
+def test_labels_errors_and_paths_stay_text(runs, tmp_path):
+    runs.hostile(tmp_path / "hostile.parquet")
+    (tmp_path / "hostile.parquet").rename(tmp_path / "<u>\x1b[31m.parquet")
+    shutil.rmtree(tmp_path / "_deuz")
+    runs.empty(tmp_path / "other.parquet")
+
+    page = page_of(tmp_path)
+    assert words_of(page).count(HOSTILE_SHOWN) == 2
+    assert "<u>\\x1b[31m.parquet" in words_of(page)
+    assert not re.findall("<script|<u>|<i>label|[\x1b\x9b\u202e]", page)
+
+
+def test_a_long_history_is_drawn_by_month_and_rare_models_together(tmp_path):
+    runs = Runs(days_ago=400)
+    for number in range(8):
+        model = f"openai:own-{number}"
+        prices = {model: {"batch": {"input": 1, "output": 1}}}
+        runs.finished(tmp_path / f"{number}.parquet", 2, model=model, prices=prices)
+        runs.clock.advance(30 * DAY)
+
+    words = words_of(page_of(tmp_path))
+    assert "Spend per month and model" in words
+    assert "other models" in words
+
+
+def test_a_million_rows_are_streamed_into_a_small_page(runs, output):
+    runs.finished(output, 100)
+    shutil.rmtree(output.parent / "_deuz")
+    small, footer = pq.read_table(output), pq.read_metadata(output).metadata[b"deuz"]
+    needed = ["label", "llm_answered_at", "llm_model", "llm_cost_usd", "llm_input_tokens", "llm_output_tokens"]
+    group = small.select(needed).take(pa.array(np.arange(100_000) % 100))
+    with pq.ParquetWriter(output, group.schema) as writer:
+        for _ in range(10):
+            writer.write_table(group)
+        writer.add_key_value_metadata({b"deuz": footer})
+
+    tracemalloc.start()
+    spread = load(output).spread
+    _, peak_bytes = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+
+    assert spread.enums["label"].total() == 1_000_000
+    assert spread.usd_by_day_and_model.total() == pytest.approx(10_000 * runs.sim.bill)
+    assert peak_bytes < 2_000_000
+    assert len(page_of(output).encode()) < 200_000
+
+
+def test_a_thousand_outputs_make_a_small_page_with_the_troubled_one_first(runs, tmp_path):
+    runs.finished(tmp_path / "0.parquet", 3)
+    for number in range(1, 999):
+        (tmp_path / f"{number}.parquet").hardlink_to(tmp_path / "0.parquet")
+        if number < 50:
+            shutil.copytree(tmp_path / "_deuz/0/journal", tmp_path / f"_deuz/{number}/journal")
+    runs.partly_failed(tmp_path / "00-troubled.parquet")
+
+    page = page_of(tmp_path)
+    assert len(page.encode()) < 500_000
+    assert re.search(r"1,000 outputs .* Budget 00-troubled.parquet stopped .* And 800 more outputs", words_of(page))

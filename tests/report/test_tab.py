@@ -1,0 +1,164 @@
+"""The Batches tab in real Airflow, through its own login and UI."""
+
+from pathlib import Path
+from urllib.parse import quote
+
+import pytest
+
+from deuz_airflow import run_table
+from deuz_airflow.cli import tickets
+from deuz_airflow.core.money import dollars
+from deuz_airflow.testing import Simulator
+from tests.report.runs import MODEL, answering
+from tests.support.airflow_server import EXAMPLE_DAGS, connection_to, running_airflow
+
+pytestmark = pytest.mark.browser
+
+DAG = "classify_table"
+
+
+@pytest.fixture(scope="module")
+def sim():
+    with Simulator(answer=answering()) as simulator:
+        yield simulator
+
+
+@pytest.fixture(scope="module")
+def airflow(sim, tmp_path_factory):
+    env = connection_to(sim) | {
+        "AIRFLOW__CORE__AUTH_MANAGER": "one_dag_each.OneDagEach",
+        "PYTHONPATH": str(Path(__file__).parent),
+    }
+    users = {"reader": "viewer", "outsider": "viewer"}
+    with running_airflow(tmp_path_factory.mktemp("airflow"), [EXAMPLE_DAGS / f"{DAG}.py"], env, users) as server:
+        yield server
+
+
+def start(airflow, output, rows):
+    source = output.with_name(f"tickets-{rows}.csv")
+    lines = (f'{each["subject"].replace(",", "")},"{each["body"]}"\n' for each in tickets.make_tickets(rows))
+    source.write_text("subject,body\n" + "".join(lines), encoding="utf-8")
+    return airflow.trigger(
+        DAG, {"source": str(source), "output_path": str(output), "budget_usd": 2, "poll_interval": 1}
+    )
+
+
+def route(run):
+    return f"/deuz/dags/{DAG}/runs/{quote(run.run_id)}"
+
+
+def visit(window, airflow, path):
+    window.page.context.add_cookies([{"name": "_token", "value": airflow.token("reader"), "url": airflow.url}])
+    window.page.set_viewport_size({"width": 1500, "height": 1300})
+    window.page.set_default_timeout(90_000)
+    window.page.goto(airflow.url + path)
+
+
+def open_tab(window, airflow, run):
+    visit(window, airflow, f"/dags/{DAG}/runs/{quote(run.run_id)}")
+    window.page.get_by_role("link", name="Batches").click()
+    return window.page.frame_locator("iframe")
+
+
+def assert_clean(window, airflow):
+    assert window.problems == []
+    assert [url for url in window.requests if not url.startswith((airflow.url, "data:", "blob:"))] == []
+
+
+@pytest.fixture(scope="module")
+def empty_run(airflow, tmp_path_factory):
+    run = start(airflow, tmp_path_factory.mktemp("empty") / "labels.parquet", 0)
+    assert run.finish() == "success"
+    return run
+
+
+def test_the_tab_follows_a_run_from_waiting_to_finished_and_says_when_a_later_one_takes_over(
+    airflow, sim, window, output
+):
+    sim.stick()
+    bill_before = sim.bill
+    run = start(airflow, output, 500)
+    run.until("wait", "deferred")
+
+    visit(window, airflow, f"/dags/{DAG}/runs/{quote(run.run_id)}/tasks/wait/details")
+    link = window.page.locator("a[href$='/plugin/batches']", has_text="Batches")
+    window.page.goto(link.evaluate("link => link.href"))
+    tab = window.page.frame_locator("iframe")
+    assert tab.locator(".state").inner_text() == "running"
+    assert sim.batches[-1].id in tab.locator("#batches").inner_text()
+    window.screenshot("tab-running")
+
+    sim.release()
+    tab.locator(".state", has_text="finished").wait_for()
+    spent = dollars(sim.bill - bill_before)
+    assert tab.locator("#spent .figure").inner_text() == spent
+    assert run.finish() == "success"
+    window.screenshot("tab-finished")
+    assert_clean(window, airflow)
+
+    wiring = {"api_key": sim.api_key, "base_url": sim.url, "poll_interval": 0.1}
+    run_table([{"a": "x"}], output, model=MODEL, prompt="{{ row.a }}", take_over=True, **wiring)
+    page = airflow.client("reader").get(route(run)).text
+    assert f"this run had spent {spent} on it" in page
+    assert "A later run has since taken this output over" in page
+    assert sim.batches[-1].id not in page
+    assert 'id="spent"' not in page
+    assert 'http-equiv="refresh"' not in page
+
+
+def test_the_tab_shows_a_run_that_failed_on_its_rows_in_the_dark_theme(airflow, sim, window, output):
+    sim.answer = answering(failing=0.3)
+    run = start(airflow, output, 300)
+    assert run.finish() == "failed"
+    sim.answer = answering()
+
+    window.page.emulate_media(color_scheme="dark")
+    tab = open_tab(window, airflow, run)
+    assert tab.locator(".state").inner_text() == "stopped"
+    assert "prompt is too long" in tab.locator("#errors").inner_text()
+    window.screenshot("tab-partly-failed")
+    assert_clean(window, airflow)
+
+
+def test_the_tab_shows_an_empty_run(airflow, window, empty_run):
+    tab = open_tab(window, airflow, empty_run)
+
+    assert "The source has no rows" in tab.locator(".notice").inner_text()
+    window.screenshot("tab-empty")
+    assert_clean(window, airflow)
+
+
+def test_work_that_outlives_its_dag_run_is_not_called_running(airflow, sim, output):
+    sim.stick()
+    run = start(airflow, output, 5)
+    run.until("wait", "deferred")
+    airflow.call("PATCH", run.path, {"state": "failed"})
+
+    page = airflow.client("reader").get(route(run)).text
+    sim.release()
+    assert ">unfinished</span>" in page
+    assert "Clear the task to collect them" in page
+
+
+def test_the_route_needs_a_login_and_access_to_that_dag(airflow, empty_run):
+    def status(user, path):
+        return airflow.client(user).get(path).status_code
+
+    assert [status(user, route(empty_run)) for user in (None, "outsider", "reader")] == [401, 403, 200]
+    assert status("outsider", f"{route(empty_run)}?dag_id=another_dag") == 403
+    for dag_id in ("another_dag", "~"):
+        assert status("outsider", route(empty_run).replace(DAG, dag_id)) == 404
+    assert {status(None, f"/deuz/{path}") for path in ("", "docs", "redoc", "openapi.json")} == {404}
+
+
+def test_only_what_the_run_recorded_and_owns_is_shown(airflow, runs, output, empty_run):
+    runs.finished(output)
+    client = airflow.client("reader")
+    assert "msgbatch" not in client.get(route(empty_run), params={"output_path": str(output)}).text
+
+    record = empty_run.xcom("submit", "deuz_run") | {"output_path": str(output)}
+    airflow.call("POST", f"{empty_run.path}/taskInstances/wait/xcomEntries", {"key": "deuz_run", "value": record})
+    page = client.get(route(empty_run)).text
+    airflow.api.delete(f"{empty_run.path}/taskInstances/wait/xcomEntries/deuz_run").raise_for_status()
+    assert "This output is another run" in page
+    assert "msgbatch" not in page
