@@ -88,7 +88,7 @@ class DeuzBatchSensor(BaseSensorOperator):
             if wait is None:
                 return None
             try:
-                watched = bench.gateway(wait.model).watch(**wait.watch_arguments() | {"until": time.time()})
+                watched = bench.gateway(wait.model).watch(**replace(wait, until=time.time()).watch_arguments())
             except NotFoundError as error:
                 self.log.warning("The collect task has to look into this: %s", error)
                 return None

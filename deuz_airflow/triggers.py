@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import timedelta
 from typing import Any, NoReturn
 
@@ -22,7 +22,7 @@ class DeuzBatchTrigger(BaseTrigger):
     """Fires when a run has something to do. It has no `on_kill`, which Airflow also calls for a plain clear."""
 
     def __init__(self, deuz_conn_id: str, wait: dict[str, Any]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.deuz_conn_id = deuz_conn_id
         self.wait = Wait(**wait)
 
@@ -41,12 +41,13 @@ class DeuzBatchTrigger(BaseTrigger):
             self.log.warning("The triggerer cannot follow the batches, so the task will look itself: %s", error)
             await WALL_CLOCK.asleep(max(0, min(self.wait.interval, _wakes_by(self.wait) - time.time())))
             watched = Watched("until", [], self.wait.progressed_at)
-        yield TriggerEvent({"reason": watched.reason, "progressed_at": watched.progressed_at})
+        event = {"reason": watched.reason, "progressed_at": watched.progressed_at}
+        yield TriggerEvent(event)  # type: ignore[no-untyped-call]
 
     async def _watch(self) -> Watched:
         wait, report = self.wait, ProgressLog(lambda line: self.log.info("%s", line))
         with await DeuzHook(self.deuz_conn_id).aget_gateway(wait.model) as gateway:
-            arguments = wait.watch_arguments() | {"until": _wakes_by(wait)}
+            arguments = replace(wait, until=_wakes_by(wait)).watch_arguments()
             return await gateway.awatch(**arguments, on_status=lambda statuses: report(wait.progress(statuses)))
 
 

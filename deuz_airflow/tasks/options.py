@@ -1,7 +1,7 @@
 """`TableOptions` as operator arguments: what Airflow is told of them, renders, and may store."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -72,7 +72,7 @@ class TableOperator(BaseOperator):
     """Holds each of `TableOptions` as an attribute of the same name."""
 
     template_fields: Sequence[str] = (*TEMPLATED, "deuz_conn_id")
-    shallow_copy_attrs: Collection[str] = ("prompt", "prices")
+    shallow_copy_attrs: Sequence[str] = ("prompt", "prices")
 
     @takes_options(TableOptions)
     def __init__(self, *, deuz_conn_id: str = "deuz_default", multiple_outputs: bool = True, **kwargs: Any) -> None:
@@ -86,7 +86,7 @@ class TableOperator(BaseOperator):
             setattr(self, name, str(value) if isinstance(value, PurePath) else value)
 
     @classmethod
-    def partial(cls, **kwargs: Any) -> "OperatorPartial":  # type: ignore[override]
+    def partial(cls, **kwargs: Any) -> "OperatorPartial":
         """Airflow stores these arguments whole, and builds the operator only when a mapped instance runs."""
         check_at_parse({name: value for name, value in kwargs.items() if name in TableOptions.model_fields})
         if "source" in kwargs:

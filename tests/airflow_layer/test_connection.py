@@ -85,5 +85,5 @@ def test_an_unsuitable_connection_is_refused(sim, connect, fields, message):
 
 def test_a_missing_connection_says_what_to_add():
     migrate()
-    with pytest.raises(BatchError, match="no connection 'absent'. Add one of type deuz"):
+    with pytest.raises(BatchError, match=r"no connection 'absent'\. Add one of type deuz"):
         DeuzHook("absent").get_client(MODEL)

@@ -106,7 +106,9 @@ def test_the_sensor_defers_and_outlives_its_triggerer_and_a_clear(airflow, sim, 
 
 def test_a_clear_reads_the_source_again_and_keeps_the_open_batch(airflow, sim, tmp_path):
     connection = {"connection_id": "stored", "conn_type": "deuz", "host": sim.url, "password": sim.api_key}
-    assert airflow.call("POST", "/connections/test", connection)["status"]
+    assert airflow.call("POST", "/connections/test", connection | dict.fromkeys(["extra", "login", "port", "schema"]))[
+        "status"
+    ]
     airflow.call("POST", "/connections", connection)
     sim.stick()
     before = len(sim.requests)
