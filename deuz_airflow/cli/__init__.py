@@ -1,7 +1,10 @@
 """The `deuz` command. Each subcommand is the function `command` in the module of its name."""
 
+import signal
 import sys
 from importlib import import_module
+from io import TextIOWrapper
+from typing import Any
 
 import typer
 
@@ -30,6 +33,15 @@ def main() -> None:
     # Only the chosen command is imported, so that the list of commands does not wait for Arrow and pydantic.
     chosen = next((word for word in sys.argv[1:] if not word.startswith("-")), None)
     for name, summary in COMMANDS.items():
-        command = import_module(f"{__name__}.{name}").command if name == chosen else lambda: None
-        app.command(name, short_help=summary)(command)
+        app.command(name, short_help=summary)(_load(name) if name == chosen else lambda: None)
+    if isinstance(sys.stdout, TextIOWrapper):
+        # A cell that the terminal's encoding lacks must not fail a run that has been paid for.
+        sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="deuz")
+
+
+def _load(name: str) -> Any:
+    try:
+        return import_module(f"{__name__}.{name}").command
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

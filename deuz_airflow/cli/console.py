@@ -70,11 +70,19 @@ def print_facts(facts: dict[str, object]) -> None:
 
 
 class _LogLines(logging.Handler):
+    """Gives each warning once: a run logs some when it plans, and has them in its summary again."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._warned: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno >= logging.WARNING:
-            note(f"Warning: {record.getMessage()}", "yellow")
-        else:
-            note(record.getMessage(), "dim")
+        message = record.getMessage()
+        if record.levelno < logging.WARNING:
+            note(message, "dim")
+        elif message not in self._warned:
+            self._warned.add(message)
+            note(f"Warning: {message}", "yellow")
 
 
 @contextmanager

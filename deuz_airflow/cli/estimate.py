@@ -1,14 +1,17 @@
 """`deuz estimate`."""
 
+import logging
 from typing import Annotated, Any
 
 import typer
 
-from deuz_airflow.cli.console import AsJson, BaseUrl, note, outcome, print_facts, print_json, say
+from deuz_airflow.cli.console import AsJson, BaseUrl, outcome, print_facts, print_json, say
 from deuz_airflow.cli.options import Query, Source, table_options, with_table_options
 from deuz_airflow.cli.places import ShellEnvironment
 from deuz_airflow.report.text import counts
 from deuz_airflow.table.estimate import TableEstimate, estimate
+
+log = logging.getLogger(__name__)
 
 
 @with_table_options
@@ -52,4 +55,4 @@ def _show(found: TableEstimate) -> None:
     for assumption in found.assumptions:
         say(assumption, "dim")
     for warning in found.warnings:
-        note(f"Warning: {warning}", "yellow")
+        log.warning("%s", warning)

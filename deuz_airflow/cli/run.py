@@ -1,5 +1,6 @@
 """`deuz run`."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any
@@ -13,6 +14,8 @@ from deuz_airflow.cli.places import ShellEnvironment
 from deuz_airflow.report.text import money, one_line
 from deuz_airflow.table.run import run_to_end
 from deuz_airflow.table.waiting import Progress, ProgressLog
+
+log = logging.getLogger(__name__)
 
 _INTERRUPTED = (
     "Interrupted. Batches that were sent go on at the provider. The same command resumes and pays for none of them "
@@ -45,7 +48,7 @@ def command(
         for error in summary.errors:
             say(f"  {error.rows:,} failed: {one_line(error.message)}")
         for warning in summary.warnings:
-            note(f"Warning: {warning}", "yellow")
+            log.warning("%s", warning)
 
 
 @contextmanager

@@ -52,7 +52,7 @@ def load_report(place: Location, *, with_spread: bool = True) -> Report:
 def _candidates(place: Location) -> list[Location]:
     """Parquet files, and the outputs that so far have only a journal."""
     place.fs.invalidate_cache()
-    if has_magic(place.path):
+    if has_magic(place.path) and not place.fs.exists(place.path):
         folder, _, name = place.path.rpartition("/")
         paths = [*place.fs.glob(place.path), *place.fs.glob(f"{folder}/_deuz/{name.removesuffix(SUFFIX)}/journal/*")]
     else:

@@ -28,10 +28,12 @@ _LEFT_OPEN = (
 
 def render_tab(dag_id: str, run_id: str, records: list[Any], *, is_active: bool) -> str:
     """`records` are the XComs in which the run's tasks named their outputs."""
-    handles = sorted(_handles(dag_id, run_id, records), key=lambda handle: (handle.task_id, handle.map_index))
+    handles = list(_handles(dag_id, run_id, records))
+    # A task in a loop leaves one record for each pass, and they may all name one output.
+    distinct = {(handle.task_id, handle.map_index, handle.output_path): handle for handle in handles}
     report, notices = Report(), []
     with ThreadPoolExecutor(READERS) as pool:
-        for found in pool.map(_load, handles):
+        for found in pool.map(_load, distinct.values()):
             if isinstance(found, Notice):
                 notices.append(found)
             else:

@@ -91,7 +91,7 @@ def test_the_demo_runs_from_a_git_url(repository, install, shell):
 
     result = json.loads(run(deuz, "demo", "--json", **shell).stdout)
     rows = pq.read_table(result["output_path"])
-    assert rows["ticket_id"].to_pylist() == list(range(1, 301))
+    assert rows["ticket_id"].to_pylist() == [str(number) for number in range(1, 301)]
     assert set(rows["label"].to_pylist()) == set(result["labels"]) == {"billing", "bug", "account", "other"}
     assert "Answers by" in Path(result["report_path"]).read_text(encoding="utf-8")
 

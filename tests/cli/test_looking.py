@@ -74,6 +74,7 @@ def test_status_shows_errors_and_paths_as_text(deuz):
 
     one, many = deuz("status", "a.parquet").out, deuz("status", ".").out
     assert HOSTILE_SHOWN in one
+    assert deuz("status", "[red]\x1b[31m:smile:.parquet").code == 0
     assert "[red]\\x1b[31m:smile:.parquet" in many
     assert "\x1b" not in one + many + deuz("status", "\x1b[31m.parquet").err
 

@@ -4,6 +4,7 @@ import pty
 import re
 import signal
 import sqlite3
+import sys
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -60,6 +61,19 @@ def test_help_has_every_option_of_the_model_and_no_way_to_give_a_key(deuz, comma
     assert flags >= {name.replace("_", "-") for name in TableOptions.model_fields.keys() - {"source", "output_path"}}
     assert not [flag for flag in flags if "key" in flag]
     assert all(field.description for field in TableOptions.model_fields.values())
+
+
+def test_a_warning_is_given_once(deuz):
+    Path("tickets.csv").write_text("id,body\n")
+
+    assert deuz("run", *JOB).err.count("The source has no rows") == 1
+
+
+def test_a_terminal_that_lacks_a_character_gets_its_code(deuz):
+    Path("tickets.csv").write_text("id,body\n1,日本\n", encoding="utf-8")
+    sys.stdout.reconfigure(encoding="ascii")
+
+    assert "Label \\u65e5\\u672c" in deuz("estimate", *JOB).out
 
 
 def test_a_query_can_be_the_source(deuz):

@@ -92,3 +92,9 @@ def test_a_thousand_outputs_make_a_small_page_with_the_troubled_one_first(runs, 
     page = page_of(tmp_path)
     assert len(page.encode()) < 500_000
     assert re.search(r"1,000 outputs .* Budget 00-troubled.parquet stopped .* And 800 more outputs", words_of(page))
+
+
+def test_a_model_with_no_price_saves_an_unknown_amount(runs, output):
+    runs.finished(output, model="anthropic:unheard-of")
+
+    assert "$" not in words_of(page_of(output))

@@ -1,5 +1,6 @@
 """The Batches tab in real Airflow, through its own login and UI."""
 
+import json
 from pathlib import Path
 from urllib.parse import quote
 
@@ -11,10 +12,12 @@ from deuz_airflow.core.money import dollars
 from deuz_airflow.testing import Simulator
 from tests.report.runs import MODEL, answering
 from tests.support.airflow_server import EXAMPLE_DAGS, connection_to, running_airflow
+from tests.support.s3 import bucket, s3_endpoint  # noqa: F401
 
 pytestmark = pytest.mark.browser
 
 DAG = "classify_table"
+HERE = Path(__file__).parent
 
 
 @pytest.fixture(scope="module")
@@ -27,10 +30,12 @@ def sim():
 def airflow(sim, tmp_path_factory):
     env = connection_to(sim) | {
         "AIRFLOW__CORE__AUTH_MANAGER": "one_dag_each.OneDagEach",
-        "PYTHONPATH": str(Path(__file__).parent),
+        "PYTHONPATH": str(HERE),
     }
     users = {"reader": "viewer", "outsider": "viewer"}
-    with running_airflow(tmp_path_factory.mktemp("airflow"), [EXAMPLE_DAGS / f"{DAG}.py"], env, users) as server:
+    with running_airflow(
+        tmp_path_factory.mktemp("airflow"), [EXAMPLE_DAGS / f"{DAG}.py", HERE / "mapped_dag.py"], env, users
+    ) as server:
         yield server
 
 
@@ -44,7 +49,7 @@ def start(airflow, output, rows):
 
 
 def route(run):
-    return f"/deuz/dags/{DAG}/runs/{quote(run.run_id)}"
+    return f"/deuz/dags/{run.dag_id}/runs/{quote(run.run_id)}"
 
 
 def visit(window, airflow, path):
@@ -112,11 +117,13 @@ def test_the_tab_shows_a_run_that_failed_on_its_rows_in_the_dark_theme(airflow, 
     assert run.finish() == "failed"
     sim.answer = answering()
 
-    window.page.emulate_media(color_scheme="dark")
+    window.page.emulate_media(color_scheme="null")
+    window.page.add_init_script("localStorage.setItem('theme', 'dark')")
     tab = open_tab(window, airflow, run)
     assert tab.locator(".state").inner_text() == "stopped"
     assert "prompt is too long" in tab.locator("#errors").inner_text()
     window.screenshot("tab-partly-failed")
+    assert tab.locator("body").evaluate("matchMedia('(prefers-color-scheme: dark)').matches")
     assert_clean(window, airflow)
 
 
@@ -138,6 +145,21 @@ def test_work_that_outlives_its_dag_run_is_not_called_running(airflow, sim, outp
     sim.release()
     assert ">unfinished</span>" in page
     assert "Clear the task to collect them" in page
+
+
+def test_mapped_tasks_on_s3_are_each_shown_once_also_after_a_clear(airflow, sim, bucket):  # noqa: F811
+    extra = json.dumps({"endpoint_url": bucket.endpoint})
+    login = {"login": "dummy", "password": "dummy"}
+    airflow.call("POST", "/connections", {"connection_id": "lake", "conn_type": "aws", "extra": extra, **login})
+    bill_before = sim.bill
+    run = airflow.trigger("mapped", {"folder": f"s3://lake@{bucket.name}"})
+    assert run.finish() == "success"
+    run.clear("label", 0)
+    assert run.finish() == "success"
+
+    page = airflow.client("reader").get(route(run)).text
+    assert "2 outputs in" in page
+    assert f'<p class="figure">{dollars(sim.bill - bill_before)}</p>' in page
 
 
 def test_the_route_needs_a_login_and_access_to_that_dag(airflow, empty_run):
