@@ -91,12 +91,12 @@ def write_answers(
     records: Iterable[pa.RecordBatch],
     now: float,
 ) -> AnswerFile | None:
-    chunks = merged(records, 4 << 20)
+    chunks = merged(records, 1 << 20)
     if (first := next(chunks, None)) is None:
         return None
     name = f"answers-{new_id(now)}.arrow"
     rows = size = 0
-    with write_chunks(folder, name, ANSWERS) as writer:
+    with write_chunks(folder, name, ANSWERS, compress=True) as writer:
         for chunk in chain([first], chunks):
             writer.write_batch(chunk)
             rows += chunk.num_rows

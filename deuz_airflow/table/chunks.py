@@ -7,13 +7,16 @@ import pyarrow as pa
 
 from deuz_airflow.table.folder import StateFolder
 
-CHUNK_BYTES = 16 << 20
-_WRITING = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
+CHUNK_BYTES = 12 << 20
 
 
 @contextmanager
-def write_chunks(folder: StateFolder, name: str, schema: pa.Schema) -> Iterator[pa.ipc.RecordBatchFileWriter]:
-    with folder.write(name) as file, pa.ipc.new_file(file, schema, options=_WRITING) as writer:
+def write_chunks(
+    folder: StateFolder, name: str, schema: pa.Schema, *, compress: bool = False
+) -> Iterator[pa.ipc.RecordBatchFileWriter]:
+    """Compressing prose costs a tenth of a run's CPU to save a third of a short-lived file, so it is opt-in."""
+    options = pa.ipc.IpcWriteOptions(compression="lz4" if compress else None, use_threads=False)
+    with folder.write(name) as file, pa.ipc.new_file(file, schema, options=options) as writer:
         yield writer
 
 
@@ -36,20 +39,23 @@ def read_chunks(folder: StateFolder, name: str, fields: Iterable[int] | None = N
             yield reader.get_batch(number)
 
 
-def merged(batches: Iterable[pa.RecordBatch], size: int = CHUNK_BYTES) -> Iterator[pa.RecordBatch]:
-    """Join small batches into ones of about `size` bytes."""
-    waiting: list[pa.RecordBatch] = []
+def grouped(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[list[pa.RecordBatch]]:
+    """Gather batches into groups of about `size` bytes."""
+    group: list[pa.RecordBatch] = []
     total = 0
     for batch in batches:
         if batch.num_rows:
-            waiting.append(batch)
+            group.append(batch)
             total += batch.nbytes
         if total >= size:
-            joined, waiting, total = _join(waiting), [], 0
-            yield joined
-    if waiting:
-        yield _join(waiting)
+            yield group
+            group, total = [], 0
+    if group:
+        yield group
 
 
-def _join(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
-    return batches[0] if len(batches) == 1 else pa.concat_batches(batches)
+def merged(batches: Iterable[pa.RecordBatch], size: int = CHUNK_BYTES) -> Iterator[pa.RecordBatch]:
+    for group in grouped(batches, size):
+        joined = group[0] if len(group) == 1 else pa.concat_batches(group)
+        group.clear()
+        yield joined

@@ -19,6 +19,7 @@ from pydantic_core import to_jsonable_python
 from deuz_airflow.core.schemas.output import USER_FAILURES, Misfit, OutputSchema, reason_for
 from deuz_airflow.core.schemas.shapes import Shape
 
+_ANSWERS_HELD = 200
 _DECIMAL_DIGITS = 38
 """The most that pandas, Polars and DuckDB all read as a decimal."""
 _DEFAULT_DECIMAL_PLACES = 18
@@ -54,6 +55,16 @@ class FieldColumns:
 
     def convert(self, texts: list[str | None]) -> tuple[list[pa.Array], dict[int, str]]:
         """The columns, and by index the reason why a reply doesn't fit. Such a row is null in every column."""
+        # Parsed answers that outlive a few young collections make Python's collector walk the whole heap.
+        starts = range(0, len(texts) or 1, _ANSWERS_HELD)
+        pieces = [self._convert(texts[start : start + _ANSWERS_HELD]) for start in starts]
+        columns = zip(*(arrays for arrays, _ in pieces), strict=True)
+        misfits = {
+            start + index: why for start, (_, found) in zip(starts, pieces, strict=True) for index, why in found.items()
+        }
+        return [pa.concat_arrays(arrays) for arrays in columns], misfits
+
+    def _convert(self, texts: list[str | None]) -> tuple[list[pa.Array], dict[int, str]]:
         misfits: dict[int, str] = {}
         answers: list[Any] = [None] * len(texts)
         parse = self._schema.parse

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from deuz_airflow.table.answers import as_columns, is_paid, make_records, write_answers
 from deuz_airflow.table.assembling import Assembly
-from deuz_airflow.table.chunks import merged
+from deuz_airflow.table.chunks import grouped
 from deuz_airflow.table.columns import TIME
 from deuz_airflow.table.finishing import Finisher
 from deuz_airflow.table.folder import new_id
@@ -66,8 +66,9 @@ def _stage(bench: Workbench, name: str, assembly: Assembly, finisher: Finisher) 
         bench.folder.write(name) as file,
         pq.ParquetWriter(file, finisher.schema, use_dictionary=repetitive) as writer,
     ):
-        for group in merged(finisher.rows(assembly.in_row_order(Path(scratch, "answers"))), _ROW_GROUP_BYTES):
-            writer.write_batch(group)
+        for group in grouped(finisher.rows(assembly.in_row_order(Path(scratch, "answers"))), _ROW_GROUP_BYTES):
+            writer.write_table(pa.Table.from_batches(group))
+            group.clear()
         summary = finisher.summary(bench.output.url)
         footer = Footer(
             format=FORMAT,

@@ -17,7 +17,7 @@ from deuz_airflow.table.keys import fingerprint, hash_requests, shape_of
 from deuz_airflow.table.names import find_column
 from deuz_airflow.table.options import TableOptions
 from deuz_airflow.table.prompts import Prompt
-from deuz_airflow.table.snapshot import ASKED, REQUESTS, SKIPPED, TOO_LARGE, Index, pack_content
+from deuz_airflow.table.snapshot import ASKED, REQUESTS, SKIPPED, TOO_LARGE, Index, pack_contents
 from deuz_airflow.table.sources.reader import Source, open_source
 from deuz_airflow.table.workbench import Workbench
 
@@ -83,7 +83,7 @@ class Reading:
     def chunks(self) -> Iterator[Chunk]:
         for batch in self.source.batches:
             contents, instructions = self._prompt.render(batch, self.rows)
-            packed = [None if content is None else pack_content(content) for content in contents]
+            packed = pack_contents(contents)
             own = (
                 pa.array(instructions, pa.large_string()) if instructions else pa.nulls(len(packed), pa.large_string())
             )

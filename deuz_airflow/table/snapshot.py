@@ -27,10 +27,12 @@ _MESSAGES_MARK = b"\xff"
 """No UTF-8 text starts with this byte."""
 
 
-def pack_content(content: Content) -> bytes:
-    """The bytes of a prompt that are both hashed and stored."""
-    if isinstance(content, str):
-        return content.encode()
+def pack_contents(contents: list[Content | None]) -> list[bytes | None]:
+    """The bytes of each prompt that are both hashed and stored."""
+    return [each.encode() if isinstance(each, str) else _pack_messages(each) if each else None for each in contents]
+
+
+def _pack_messages(content: list[Message]) -> bytes:
     messages = [
         {
             "role": message.role,

@@ -1,0 +1,171 @@
+"""Prints every figure of docs/performance.md. Name parts to run only those: `tox -e bench -- peers scale`."""
+
+import json
+import logging
+import os
+import sqlite3
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import pandas as pd
+
+from deuz_airflow import run_table
+from deuz_airflow.testing import ManualClock, Simulator
+from tests.benchmarks.rig import ANTHROPIC, CHAT, Rig, provider, python
+from tests.benchmarks.tables import NON_LATIN
+from tests.support.watched_store import watch_store
+
+
+def show(name, figures, note=""):
+    print(f"  {name:<44}{figures.cpu:8.2f} s CPU{figures.micros:9.1f} µs a row{figures.mb:7.0f} MB  {note}", flush=True)
+
+
+def peers(rig):
+    """50,000 rows of 600 bytes and three fields, best of three"""
+    ours = {}
+    for model in (CHAT, ANTHROPIC, "openai:gpt-6-luna", "gemini:gemini-3.8-flash"):
+        with provider() as url:
+            prefix = model.partition(":")[0]
+            ours[model] = rig.best_of(3, "run_table", url, 50_000, model=model)
+            show(f"{prefix}: run_table", ours[model], f"{ours[model].cpu / ours[CHAT].cpu:.2f} x our chat figure")
+            for peer in ("llm_batch_operator", "sdk_script") if model in (CHAT, ANTHROPIC) else ():
+                theirs = rig.best_of(3, peer, url, 50_000, model=model)
+                show(f"{prefix}: {peer}", theirs, f"{theirs.cpu / ours[model].cpu:.2f} x ours")
+
+
+def scale(rig):
+    """Larger tables, a rerun and a report"""
+    with provider() as url:
+        small = rig.measure("run_table", url, 100_000)
+        show("100,000 rows", small)
+        large = rig.measure("run_table", url, 1_000_000)
+        show("1,000,000 rows", large, f"{large.cpu / small.cpu:.1f} x 100,000")
+        again = rig.measure("run_table", url, 1_000_000, rig.table(1_000_000, change_every=100), output=large.output)
+        show("the same with 1% changed", again, f"{again.cpu / large.cpu:.2f} x the first run")
+        page = rig.measure("report", url, 1_000_000, output=large.output)
+        show("a report on it", page, f"{page.wall:.1f} s of wall time, {page.result / 1e6:.2f} MB page")
+    with provider() as url:
+        show("100,000 prompts of 10 KB", rig.measure("run_table", url, 100_000, rig.table(100_000, size=10_000)))
+        options = {"instructions": "Answer at length.", "max_output_tokens": 4096, "schema": None}
+        show("100,000 answers of 10 KB", rig.measure("run_table", url, 100_000, **options))
+
+
+def ten_million(rig):
+    """10,000,000 rows; needs about 25 GB of temporary disk"""
+    with provider() as url:
+        show("10,000,000 rows", rig.measure("run_table", url, 10_000_000))
+
+
+def waves(rig):
+    """200,000 rows in the fewest batches, and in 200 waves that each wait for the last"""
+    with provider() as url:
+        fewest = rig.measure("run_table", url, 200_000)
+        show("4 batches", fewest)
+        many = rig.measure("run_table", url, 200_000, batch_size=1000, max_enqueued_tokens=600_000)
+        show("200 waves", many, f"{many.cpu / fewest.cpu:.2f} x")
+
+    calls, marks = [], []
+    watch_store(lambda operation, path, stage: stage == "before" and calls.append((operation, path)))
+    sim = Simulator(clock=ManualClock(), batch_seconds=600)
+    run_table(
+        [{"text": f"row {n:04}"} for n in range(200)],
+        "watched://lake/out.parquet",
+        model=CHAT,
+        prompt="{{ row.text }}",
+        max_enqueued_tokens=250,
+        on_progress=lambda progress: progress.phase == "Sending" and marks.append(len(calls)),
+        api_key=sim.api_key,
+        base_url=sim.url,
+        transport=sim.transport,
+        clock=sim.clock,
+    )
+    each_wave = Counter(operation for operation, _ in calls[marks[2] : marks[4]])
+    print(f"  storage calls in a step that collects one batch and sends the next: {dict(each_wave)}")
+
+
+def triggers(_):
+    """2,000 triggers in one event loop: its worst delay"""
+    for seconds in (0, 10):
+        with provider(str(seconds)) as url:
+            found = json.loads(python("-m", "tests.benchmarks.triggers", url).splitlines()[-1])
+        worst, own = (f"{found[name] * 1000:.0f} ms" for name in ("worst", "without_gc"))
+        print(f"  status takes {seconds:2} s: {worst}, or {own} without Python's garbage collections", flush=True)
+
+
+def start_up(_):
+    """Imports, best of five"""
+    parse = (
+        "import time; from airflow.sdk import DAG, BaseHook, BaseOperator, BaseSensorOperator\n"
+        "def parse(): \n"
+        "    from deuz_airflow import DeuzBatchOperator, DeuzBatchSensor, Limit, SharedBudget, SqlSource\n"
+        "    DeuzBatchOperator(task_id='a', model='openai:a', source='a', prompt='a', output_path='a.parquet')\n"
+        "with DAG('dag'):\n"
+        "    BaseOperator(task_id='b'); start = time.perf_counter(); parse(); print(time.perf_counter() - start)"
+    )
+    print(f"  added to parsing a DAG: {min(float(python('-c', parse).split()[-1]) for _ in range(5)) * 1000:.0f} ms")
+    times = []
+    for _ in range(5):
+        start = time.perf_counter()
+        python(Path(sys.executable).with_name("deuz"), "--help")
+        times.append(time.perf_counter() - start)
+    print(f"  deuz --help: {min(times):.2f} s")
+
+
+def interfaces(rig):
+    """Each interface: ms of CPU for 10 rows / µs of CPU a row for 100,000"""
+    import boto3
+    from moto.server import ThreadedMotoServer
+
+    logging.getLogger("werkzeug").setLevel(logging.WARNING)
+    server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
+    server.start()
+    os.environ["AWS_ENDPOINT_URL"] = "http://{}:{}".format(*server.get_host_and_port())
+    s3 = boto3.client("s3")
+    s3.create_bucket(Bucket="lake")
+    cases = {rows: _cases(rig, rows, s3) for rows in (10, 100_000)}
+    names = ("client", "run_table", "operator", "cli")
+    print(f"  {'':<12}" + "".join(f"{name:>16}" for name in names))
+    for case in cases[10]:
+        cells = []
+        with provider() as url:
+            for name in names:
+                # The client takes prompts, not sources.
+                if name == "client" and case in ("CSV", "SQL", "S3"):
+                    cells.append("-")
+                    continue
+                output = {"output": f"s3://lake/{name}-{{}}.parquet"} if case == "S3" else {}
+                few, many = (
+                    rig.measure(name, url, rows, **cases[rows][case], **{k: v.format(rows) for k, v in output.items()})
+                    for rows in cases
+                )
+                cells.append(f"{few.cpu * 1000:.0f} / {many.micros:.1f}")
+        print(f"  {case:<12}" + "".join(f"{cell:>16}" for cell in cells), flush=True)
+    server.stop()
+
+
+def _cases(rig, rows, s3):
+    frame, csv, database = pd.read_parquet(rig.table(rows)), rig.new_path(".csv"), rig.new_path(".db")
+    frame.to_csv(csv, index=False)
+    frame.to_sql("tickets", sqlite3.connect(database), index=False)
+    s3.upload_file(rig.table(rows), "lake", f"in/{rows}.parquet")
+    return {
+        "Parquet": {},
+        "CSV": {"source": csv},
+        "SQL": {"source": f"sqlite:///{database}"},
+        "S3": {"source": f"s3://lake/in/{rows}.parquet"},
+        "a budget": {"budget_usd": 1000},
+        "nested": {"schema": "nested"},
+        "non-Latin": {"source": rig.table(rows, alphabet=NON_LATIN)},
+    }
+
+
+PARTS = {part.__name__: part for part in (peers, scale, waves, triggers, start_up, interfaces, ten_million)}
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or [*PARTS][:-1]:
+        print(f"{name}: {PARTS[name].__doc__}", flush=True)
+        with tempfile.TemporaryDirectory(prefix="deuz-bench-") as folder:
+            PARTS[name](Rig(Path(folder)))

@@ -1,0 +1,68 @@
+"""Starts providers and contenders, and keeps the tables that they share."""
+
+import itertools
+import json
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+from functools import cache
+from types import SimpleNamespace
+
+from tests.benchmarks.tables import write_table
+
+CHAT, ANTHROPIC = "openai-chat:gpt-6-luna", "anthropic:claude-haiku-5-5"
+
+
+def python(*arguments, **options):
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **options)
+    if done.returncode:
+        sys.exit(done.stdout[-2000:] + done.stderr[-4000:])
+    return done.stdout
+
+
+@contextmanager
+def provider(*arguments):
+    command = [sys.executable, "-m", "tests.benchmarks.provider", *arguments]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        yield process.stdout.readline().strip()
+
+
+class Rig:
+    def __init__(self, folder):
+        self.folder = folder
+        self._numbers = itertools.count()
+        self.table = cache(lambda rows, **kind: write_table(self.new_path(".parquet"), rows, **kind))
+        os.environ.update(
+            AIRFLOW_HOME=str(folder / "airflow"),
+            AIRFLOW__CORE__LOAD_EXAMPLES="False",
+            AWS_ACCESS_KEY_ID="dummy",
+            AWS_SECRET_ACCESS_KEY="dummy",
+            AWS_DEFAULT_REGION="us-east-1",
+            AWS_EC2_METADATA_DISABLED="true",
+        )
+
+    def new_path(self, suffix):
+        return str(self.folder / f"{next(self._numbers)}{suffix}")
+
+    def measure(self, contender, url, rows, source=None, *, model=CHAT, schema="flat", output=None, **options):
+        """CPU and wall seconds, µs of CPU a row, and peak MB."""
+        job = {
+            "url": url,
+            "source": source or self.table(rows),
+            "output": output or self.new_path(".parquet"),
+            "model": model,
+            "schema": schema,
+            "options": options,
+            "figures": self.new_path(".json"),
+        }
+        small = source if rows == 10 and source else self.table(10)
+        job["warm_up"] = {"source": small, "output": self.new_path(".parquet")}
+        python("-m", "tests.benchmarks.contenders", contender, json.dumps(job))
+        figures = SimpleNamespace(**json.loads((self.folder / job["figures"]).read_text()), output=job["output"])
+        assert contender == "report" or figures.result == rows, f"{contender} answered {figures.result} of {rows} rows"
+        figures.micros = figures.cpu / rows * 1e6
+        return figures
+
+    def best_of(self, times, *arguments, **options):
+        return min((self.measure(*arguments, **options) for _ in range(times)), key=lambda figures: figures.cpu)
