@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -42,6 +43,8 @@ _LISTING_PAGE = 100
 # margin is wide. An open look-alike has to be waited for, so there it covers only wrong clocks and a slow call.
 _ENDED_MARGIN_SECONDS = 24 * HOUR
 _OPEN_MARGIN_SECONDS = 2 * HOUR
+# OpenAI answers 429 also to one request that is larger than the whole limit for a minute.
+_NEVER_FITS = re.compile("request too large", re.IGNORECASE)
 _UPLOAD_NOT_READY = re.compile(
     r"file.*(not found|not exist|not in an active state|not (yet )?processed)|(not find|no such) file", re.IGNORECASE
 )
@@ -101,7 +104,8 @@ class Gateway:
         api = self._api
         if not isinstance(api, FileBatchApi):
             return None
-        return self._http.retrying()(lambda: self._http.run(api.upload(spool.payload(), token)))
+        with _naming_other_routes():
+            return self._http.retrying()(lambda: self._http.run(api.upload(spool.payload(), token)))
 
     def delete_upload(self, upload_id: str) -> None:
         """A file that is gone already is fine."""
@@ -125,7 +129,7 @@ class Gateway:
 
         try:
             # On a connection of its own: one that the server has just dropped would leave the outcome in doubt.
-            with self._http.apart() as http:
+            with _naming_other_routes(), self._http.apart() as http:
                 return self._redacted(http.retrying(worth_repeating)(http.fetch, call, self._api.read_status))
         except BatchError as error:
             if not _may_have_arrived(error):
@@ -204,16 +208,16 @@ class Gateway:
 
     def ask(self, body: bytes, position: int, *, priced_at: float) -> Reply:
         """One direct call. It is repeated only where it can't have been billed, and a failure is a reply too."""
-        retrying = self._http.retrying(lambda error: error.retryable and not _may_have_arrived(error))
+        retrying = self._http.retrying(lambda error: error.retryable and not _may_have_run(error))
         try:
             response = retrying(self._http.send, self._api.ask(self._protocol.path, body))
             reply = self._protocol.read_body(decode(self._protocol.body, response.content))
         except BatchError as error:
             fatal = isinstance(error, AuthenticationError | OutOfCreditError | NotFoundError)
-            billing: Literal["unknown", "released"] = "unknown" if _may_have_arrived(error) else "released"
-            passing = error.retryable or fatal
+            billing: Literal["unknown", "released"] = "unknown" if _may_have_run(error) else "released"
+            passing = (error.retryable and not _NEVER_FITS.search(str(error))) or fatal
             reply = Reply(position, "errored", error=str(error), billing=billing, passing=passing, fatal=fatal)
-            reply.throttled = isinstance(error, RateLimitError)
+            reply.throttled = isinstance(error, RateLimitError) or _is_overload(error)
         except UNREADABLE as error:
             reply = unreadable(error)
         reply.position = position
@@ -276,8 +280,30 @@ class Gateway:
             await self._clock.asleep(outcome)
 
 
+@contextmanager
+def _naming_other_routes() -> Iterator[None]:
+    """Many compatible servers have no batch API, or none for Responses. Their errors don't say what to use."""
+    try:
+        yield
+    except (BadRequestError, NotFoundError) as error:
+        if "/v1/responses" in error.provider_message:
+            error.args = (f"{error} If the server has no Responses batches, use the prefix openai-chat:.",)
+        elif isinstance(error, NotFoundError):
+            error.args = (f'{error} If the server has no batch API, run the table with tier="standard".',)
+        raise
+
+
 def _may_have_arrived(error: BatchError) -> bool:
     return isinstance(error, ServerError) or (isinstance(error, NetworkError) and error.sent)
+
+
+def _is_overload(error: BatchError) -> bool:
+    return isinstance(error, ServerError) and error.status_code in (503, 529)
+
+
+def _may_have_run(error: BatchError) -> bool:
+    """For a direct call, where an overloaded host has turned the request away before the model saw it."""
+    return _may_have_arrived(error) and not _is_overload(error)
 
 
 def _refuses_cancel(error: BatchError) -> bool:

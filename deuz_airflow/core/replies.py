@@ -48,6 +48,6 @@ class Reply(Struct, gc=False):
     fatal: bool = False
     """The account is at fault (no credit, a bad key), so every further request would fail too."""
     throttled: bool = False
-    """A direct call that was still answered with 429 after backing off."""
+    """A direct call that was still turned away, as with 429, after backing off."""
     drafts: list[str] | None = None
     """The separate messages, where the model wrote several and `text` joins them."""

@@ -22,6 +22,8 @@ from deuz_airflow.table.folder import StateFolder, new_id
 from deuz_airflow.table.keys import KEY
 from deuz_airflow.table.state import AnswerFile
 
+Mask = NDArray[np.bool_]
+
 COPIED = [name for name in ADDED.names if name not in ("validated", "request_hash")]
 ANSWERS = pa.schema(
     [
@@ -36,13 +38,19 @@ _PAID = ["succeeded", "invalid", "truncated", "refused"]
 _NOTHING = Usage()
 
 
-def has_status(records: pa.RecordBatch, statuses: Sequence[str]) -> NDArray[np.bool_]:
+def has_status(records: pa.RecordBatch, statuses: Sequence[str]) -> Mask:
     matches = pc.is_in(records["status"], pa.array(statuses, pa.string()))
     return np.asarray(matches.to_numpy(zero_copy_only=False))
 
 
-def is_paid(records: pa.RecordBatch) -> NDArray[np.bool_]:
+def is_paid(records: pa.RecordBatch) -> Mask:
     return has_status(records, _PAID)
+
+
+def texts_to_check(records: pa.RecordBatch) -> list[str | None]:
+    """The text of each answer that the model finished, and None for the rest."""
+    finished = pc.equal(records["status"], "succeeded")
+    return list(pc.if_else(finished, records["text"].fill_null(""), pa.scalar(None, pa.string())).to_pylist())
 
 
 def make_records(size: int, columns: dict[str, Any]) -> pa.RecordBatch:

@@ -13,9 +13,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from deuz_airflow.table.answers import ANSWERS, as_columns, has_status, is_paid, read_answers, read_keys
+from deuz_airflow.table.answers import (
+    ANSWERS,
+    Mask,
+    as_columns,
+    has_status,
+    is_paid,
+    read_answers,
+    read_keys,
+    texts_to_check,
+)
 from deuz_airflow.table.chunks import CHUNK_BYTES, merged
 from deuz_airflow.table.columns import TOKENS
+from deuz_airflow.table.fields import FieldColumns
 from deuz_airflow.table.folder import StateFolder
 from deuz_airflow.table.keys import find
 from deuz_airflow.table.packing import Rows
@@ -34,6 +44,11 @@ class Assembly:
         ends = np.cumsum([file.rows for file in files], dtype=np.int64)
         self.leaders: dict[AnswerFile, Rows] = dict(zip(files, np.split(leaders, ends), strict=False))
         """For each file's records, the first row that has their key, or -1."""
+        # An output that was restored from a backup holds answers that had been put aside since. They count once.
+        published = np.append(self.rows_with_answers("kept"), False)
+        for file, rows in self.leaders.items():
+            if file.origin == "spare":
+                rows[published[rows]] = -1
 
     def records(self, file: AnswerFile) -> Iterator[tuple[pa.RecordBatch, Rows]]:
         start = 0
@@ -41,15 +56,23 @@ class Assembly:
             yield chunk, self.leaders[file][start : start + chunk.num_rows]
             start += chunk.num_rows
 
-    def rows_answered_by(self, origin: str) -> np.ndarray:
-        """Which leading rows have a record of that origin."""
+    def rows_with_answers(self, *origins: str) -> Mask:
+        """Which leading rows have a record of one of these origins."""
         found = np.zeros(len(self._index) + 1, bool)
         for file, leaders in self.leaders.items():
-            if file.origin == origin and not file.ignored:
+            if file.origin in origins and not file.ignored:
                 found[leaders] = True
         return found[:-1]
 
-    def in_row_order(self, scratch: Path) -> Iterator[pa.RecordBatch]:
+    def rows_published_as_failed(self) -> Mask:
+        failed = np.zeros(len(self._index) + 1, bool)
+        for file, leaders in self.leaders.items():
+            if file.origin == "kept" and not file.ignored:
+                errors = [chunk[0].is_valid() for chunk in read_answers(self._folder, file, ["error"])]
+                failed[leaders[pa.concat_arrays(errors).to_numpy(zero_copy_only=False)]] = True
+        return failed[:-1]
+
+    def in_row_order(self, scratch: Path, fields: FieldColumns | None) -> Iterator[pa.RecordBatch]:
         """One record for each row, all null where the row was never asked."""
         files = [file for file in self.leaders if not file.ignored]
         edges = self._bucket_edges(files)
@@ -62,7 +85,7 @@ class Assembly:
             reader = pa.ipc.open_file(source, options=pa.ipc.IpcReadOptions(use_threads=False))
             for bucket, (start, stop) in enumerate(pairwise(edges)):
                 attempts = [pa.RecordBatch.from_pylist([], _DEALT), *map(reader.get_batch, pieces[bucket])]
-                records = _one_for_each_row(pa.concat_batches(attempts), start, stop)
+                records = _one_for_each_row(pa.concat_batches(attempts), start, stop, fields)
                 unanswered = records["status"].is_null().to_numpy(zero_copy_only=False)
                 assert not (unanswered & (self._index.kind[start:stop] == ASKED)).any(), "a row was never sent"
                 yield records
@@ -94,11 +117,15 @@ class Assembly:
                     yield bucket, chunk.take(places[part]).append_column("row", pa.array(rows[part]))
 
 
-def _one_for_each_row(attempts: pa.RecordBatch, start: int, stop: int) -> pa.RecordBatch:
+def _one_for_each_row(attempts: pa.RecordBatch, start: int, stop: int, fields: FieldColumns | None) -> pa.RecordBatch:
     """Keep each row's best attempt, the latest among equals, with the tokens and cost of all its answered ones."""
     rows = attempts["row"].to_numpy() - start
     paid = is_paid(attempts)
-    order = np.argsort(rows.astype(np.int64) * 4 + paid + has_status(attempts, ["succeeded"]), kind="stable")
+    usable = has_status(attempts, ["succeeded"])
+    rivals = np.flatnonzero(usable & (np.bincount(rows[usable], minlength=stop - start)[rows] > 1))
+    if fields and len(rivals):
+        usable[rivals[list(fields.convert(texts_to_check(attempts.take(rivals)))[1])]] = False
+    order = np.argsort(rows.astype(np.int64) * 4 + paid + usable, kind="stable")
     last = order[np.diff(rows[order], append=-1) != 0]
     best = np.full(stop - start, -1)
     best[rows[last]] = last
@@ -113,5 +140,6 @@ def _one_for_each_row(attempts: pa.RecordBatch, start: int, stop: int) -> pa.Rec
         counted = np.bincount(rows[among], minlength=stop - start) > 0
         return pc.if_else(counted, sums.cast(chosen[name].type), chosen[name])
 
-    totals = {name: total(name, paid) for name in SUMMED} | {"attempts": total("attempts", np.ones(len(rows), bool))}
+    billed = paid | (attempts["output_tokens"].fill_null(0).to_numpy() > 0)
+    totals = {name: total(name, billed) for name in SUMMED} | {"attempts": total("attempts", np.ones(len(rows), bool))}
     return pa.record_batch(as_columns(chosen) | totals, schema=ANSWERS)

@@ -71,8 +71,13 @@ def follow(bench: Workbench, batch: Batch, *, cancel: bool) -> None:
         ) from error
 
 
+def _can_never_fit(batch: Batch, status: BatchStatus) -> bool:
+    """One row that we put above the whole quota, and that has been refused for a while, fails by itself."""
+    return batch.count == 1 and batch.estimated_tokens > (status.queue_limit or np.inf) and batch.refusals >= 3
+
+
 def _close(bench: Workbench, batch: Batch, status: BatchStatus) -> None:
-    if status.queue_full and not (batch.count == 1 and batch.estimated_tokens > 4 * (status.queue_limit or np.inf)):
+    if status.queue_full and not _can_never_fit(batch, status):
         log.info("The provider's queue was full, so the %s rows of batch %s wait.", f"{batch.count:,}", status.id)
         void(bench, batch, queue_full=True, queue_limit=status.queue_limit, provider_state=status.provider_state)
     else:
@@ -164,14 +169,14 @@ class _Tally:
         """Close the books, and give what the journal keeps of the batch."""
         for books in self._books:
             books.finish(self._batch.token, stray=self._stray, reported_pico=reported_pico)
-        balance = self._own.balance()
+        balance, again = self._own.balance(), pack(sorted(self._again))
         unpriced = self._unpriced if reported_pico is None else 0
         return {
             "bill": Bill(*balance.spent, *balance.unknown, self._input_tokens, unpriced, self._saved, self._stray.pico),
             "statuses": dict(self.statuses),
-            "again": pack(sorted(self._again)),
+            "again": again,
             "fatal": self._fatal,
-            "interrupted": self._batch.cancelled,
+            "spared": again if self._batch.cancelled else b"",
         }
 
 

@@ -8,6 +8,7 @@ import logging
 import secrets
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from itertools import groupby
 
 import msgspec
 from msgspec import Struct, field
@@ -17,7 +18,7 @@ from deuz_airflow.core.replies import Reply
 from deuz_airflow.core.requests import Content
 from deuz_airflow.core.writer import new_token
 from deuz_airflow.table.collecting import collect, lost_reply
-from deuz_airflow.table.packing import Rows
+from deuz_airflow.table.packing import Rows, pack
 from deuz_airflow.table.sending import Load, claim, fill
 from deuz_airflow.table.state import Batch
 from deuz_airflow.table.workbench import Workbench
@@ -28,6 +29,7 @@ SILENCE_SECONDS = 60
 """How long a writer may save nothing before it is taken for dead."""
 _HEARTBEAT_SECONDS = 10
 _SLICE_ROWS = 1000
+_OUTAGE_AFTER = 3
 
 
 class _Part(Struct):
@@ -70,19 +72,22 @@ class _Parts:
     def collect(self) -> None:
         saved = {reply.position: reply for reply in self.replies}
         lost = set(range(self.last.started)) - saved.keys()
-        replies = [reply for reply in saved.values() if not _was_turned_away(reply)]
-        interrupted = len(replies) < self._batch.count
+        # In an outage, being turned away says nothing about a row, so it leaves no record and uses no attempt.
+        outage = _is_outage(self.replies)
+        replies = [reply for reply in saved.values() if not (outage and reply.passing and reply.billing == "released")]
+        spared = set(range(self._batch.count)) - {reply.position for reply in replies}
         replies += [lost_reply(position, "The worker stopped while this call was in flight.") for position in lost]
-        unasked = set(range(self._batch.count)) - {reply.position for reply in replies}
-        replies += [Reply(position, "skipped", billing="released", passing=True) for position in unasked]
-        collect(self._bench, self._batch, [replies], interrupted=interrupted)
-        # If calls were lost, the seal stays, since it is what stops a writer that was only stalled.
-        self._bench.folder.delete(map(self._name, range(len(self.all) - bool(lost))))
+        replies += [Reply(position, "skipped", billing="released", passing=True) for position in spared - lost]
+        collect(self._bench, self._batch, [replies], spared=pack(sorted(spared)))
+
+    def delete(self, *, keep_seal: bool) -> None:
+        self._bench.folder.delete(map(self._name, range(len(self.all) - keep_seal)))
 
 
-def _was_turned_away(reply: Reply) -> bool:
-    """The host was too busy or out of reach, which says nothing about the row and uses up none of its attempts."""
-    return reply.passing and reply.billing == "released" and not reply.fatal
+def _is_outage(replies: list[Reply]) -> bool:
+    """Whether several calls in a row have failed for a passing reason."""
+    runs = groupby(reply.passing and not reply.fatal for reply in replies)
+    return any(failed and len(list(run)) >= _OUTAGE_AFTER for failed, run in runs)
 
 
 def send_directly(bench: Workbench, rows: Rows) -> Load:
@@ -100,8 +105,11 @@ def send_directly(bench: Workbench, rows: Rows) -> Load:
         _call(bench, batch, bodies, parts)
         if parts.last.sealed:
             parts.collect()
-        if refusal := next(filter(_was_turned_away, parts.replies), None):
-            raise (RateLimitError if refusal.throttled else NetworkError)(str(refusal.error))
+            parts.delete(keep_seal=False)
+        failures = [reply for reply in parts.replies if reply.passing and not reply.fatal]
+        if failures and (_is_outage(parts.replies) or len(failures) == len(load)):
+            # The step pauses on either, so that attempts are not all spent within one bad second.
+            raise (RateLimitError if failures[-1].throttled else NetworkError)(str(failures[-1].error))
     return load
 
 
@@ -109,6 +117,7 @@ def _call(bench: Workbench, batch: Batch, bodies: list[bytes], parts: _Parts) ->
     gateway, width = bench.gateway(batch.model), bench.options.max_concurrency
     running: set[Future[Reply]] = set()
     unsaved: list[Reply] = []
+    latest: list[Reply] = []
     started = 0
     with ThreadPoolExecutor(width) as pool:
         try:
@@ -123,7 +132,8 @@ def _call(bench: Workbench, batch: Batch, bodies: list[bytes], parts: _Parts) ->
                 started, unsaved = until, []
                 done, running = wait(running, _HEARTBEAT_SECONDS, FIRST_COMPLETED)
                 unsaved = [future.result() for future in done]
-                if any(reply.fatal or _was_turned_away(reply) for reply in unsaved):
+                latest = latest[-_OUTAGE_AFTER:] + unsaved
+                if any(reply.fatal for reply in unsaved) or _is_outage(latest):
                     del bodies[started:]
         except KeyboardInterrupt:
             parts.save(started, unsaved + [future.result() for future in running], sealed=True)
@@ -139,3 +149,5 @@ def recover(bench: Workbench, batch: Batch, *, at_once: bool = False) -> None:
         parts.save(parts.last.started, [], sealed=True)
     if parts.last.sealed:
         parts.collect()
+        # The seal is what stops a writer that was only stalled.
+        parts.delete(keep_seal=True)

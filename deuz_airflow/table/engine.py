@@ -38,7 +38,7 @@ class Engine:
         self._bench = bench
         self._journal = bench.journal
         self._on_progress = on_progress
-        self._shape: dict[str, str] | None = None
+        self._digest: str | None = None
 
     def begin(self, options: TableOptions, claim: Claim | None = None, *, must_exist: bool = False) -> Claim:
         """Plan the run, unless this is a retry of one that has its plan. `must_exist` says an earlier try began it."""
@@ -68,7 +68,7 @@ class Engine:
             state = bench.state
             if run.collector_attempt is not None:
                 state = planning.match(bench, state, bench.snapshot, bench.options)
-            self._journal.replace(_with_run(state, collector_attempt=attempt))
+            self._journal.replace(state.with_run(replace(state.run, collector_attempt=attempt)))
 
         self.repeat(once)
 
@@ -132,14 +132,14 @@ class Engine:
         self._require_free(claim, options)
         bench.square_holds()
         state = ownership.inherit(before, claim, snapshot.plan, now)
-        state = replace(state, header=replace(state.header, run=planning.with_fallback(state.run, options, now)))
+        state = state.with_run(planning.with_fallback(state.run, before.run if before else None, options, now))
         state = planning.match(bench, state, snapshot, options)
         try:
             self._journal.replace(state)
         except OvertakenError:
             bench.folder.delete({file.name for file in state.answers} - (before.files if before else set()))
             raise
-        bench.snapshot, self._shape = snapshot, snapshot.plan.shape
+        bench.snapshot, self._digest = snapshot, snapshot.plan.digest
         bench.folder.delete(before.files - state.files if before else ())
         for warning in (*snapshot.plan.warnings, *state.run.notes):
             log.warning("%s", warning)
@@ -152,8 +152,9 @@ class Engine:
 
     def _require_mine(self, claim: Claim, *, working: bool = True) -> State:
         run = self._bench.run
-        equal_call = claim.is_unnamed and run.claim.is_unnamed and run.plan.shape == self._shape
-        if not (run.claim.is_same_run(claim) or equal_call):
+        # Calls outside Airflow have no run id of their own, and are one job if they make the same requests.
+        equal_call = run.claim.is_unnamed and run.plan.digest == self._digest
+        if not (equal_call if claim.is_unnamed else run.claim.is_same_run(claim)):
             raise ownership.taken_over(claim, run, self._bench.output.url)
         if working:
             self._bench.require_planned_options()
@@ -303,10 +304,6 @@ class Engine:
 
 def _is_wanted(batch: Batch) -> bool:
     return bool((unpack(batch.rows) >= 0).any())
-
-
-def _with_run(state: State, **changes: object) -> State:
-    return replace(state, header=replace(state.header, run=replace(state.run, **changes)))
 
 
 def _account_fault(message: str) -> str:

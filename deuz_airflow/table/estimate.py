@@ -143,9 +143,9 @@ def _match(bench: Workbench, reading: Reading, index: Index, footer: Footer | No
 
 def _answer_length(reading: Reading, footer: Footer | None) -> tuple[int, str]:
     cap = reading.writer.max_output_tokens
-    if footer and footer.shape == reading.shape and footer.summary["output_tokens"]:
-        tokens = min(cap, math.ceil(footer.summary["output_tokens"] / footer.summary["rows"]))
-        return tokens, f"An answer takes {tokens:,} tokens, the average of a row in the earlier output."
+    if footer and footer.shape == reading.shape and footer.answers:
+        tokens = min(cap, math.ceil(footer.summary["output_tokens"] / footer.answers))
+        return tokens, f"An answer takes {tokens:,} tokens, the average in the earlier output."
     tokens = min(cap, _GUESSED_OUTPUT_TOKENS)
     return (
         tokens,

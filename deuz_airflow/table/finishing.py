@@ -11,12 +11,11 @@ import pyarrow.compute as pc
 from deuz_airflow.core.hosts import parse_model
 from deuz_airflow.core.money import dollars, to_usd
 from deuz_airflow.core.replies import Status
-from deuz_airflow.table.answers import as_columns, has_status, is_paid
+from deuz_airflow.table.answers import as_columns, has_status, is_paid, texts_to_check
 from deuz_airflow.table.assembling import Assembly
 from deuz_airflow.table.chunks import open_chunks, read_chunks
-from deuz_airflow.table.columns import ADDED, MISFIT, TOKENS, output_schema
+from deuz_airflow.table.columns import ADDED, MISFIT, TIME, TOKENS, output_schema
 from deuz_airflow.table.keys import mix, to_hex
-from deuz_airflow.table.matching import texts_to_check
 from deuz_airflow.table.snapshot import ASKED, SKIPPED, TOO_LARGE, readable_prompts
 from deuz_airflow.table.summary import ErrorCount, RunSummary
 from deuz_airflow.table.workbench import Workbench
@@ -33,11 +32,13 @@ class Finisher:
             self.schema = output_schema(
                 reader.schema, fields, bench.options.column_prefix, bench.options.include_prompt
             )
-        self._sent = assembly.rows_answered_by("sent")
         # A row that had failed in the published output too makes this one no worse, so it cannot fail a quiet night.
-        self._judged = self._sent & ~assembly.rows_answered_by("kept")
-        self.judged = int(self._judged.sum())
+        self._may_fail = self._index.leads() & ~assembly.rows_published_as_failed()
+        self._unpublished = assembly.rows_with_answers("sent", "spare")
         self.failed = 0
+        self.judged = 0
+        """The rows whose answer is new to the output, and those that a changed validator now refuses."""
+        self.answers = 0
         self.caps: list[int] = []
         self._statuses: Counter[str] = Counter(dict.fromkeys(get_args(Status), 0))
         self._errors: Counter[str] = Counter()
@@ -85,6 +86,7 @@ class Finisher:
         fields, misfits = self._bench.fields.convert(texts_to_check(records))
         places = np.isin(np.arange(records.num_rows), list(misfits))
         errors = pa.array([MISFIT + misfits[place] for place in sorted(misfits)], pa.string())
+        _set(columns, has_status(records, ["succeeded"]), {"error": None})
         _set(columns, places, {"status": "invalid", "error": errors})
         columns["validated"] = pa.array(has_status(records, ["succeeded"]) & ~places)
         return fields
@@ -102,11 +104,20 @@ class Finisher:
         self._statuses.update(_value_counts(rows["status"]))
         self._errors.update(_value_counts(pc.utf8_slice_codeunits(rows["error"].drop_null(), 0, 200)))
         self._errors = Counter(dict(self._errors.most_common(_ERRORS_TRACKED)))
-        self.failed += int((self._judged[span] & ~has_status(rows, ["succeeded"])).sum())
+        failed = ~has_status(rows, ["succeeded"])
+        self.failed += int((self._may_fail[span] & failed).sum())
+        self.judged += int((self._may_fail[span] & (self._unpublished[span] | failed)).sum())
+        self.answers += pc.greater(rows["output_tokens"], 0).true_count
         self.caps += rows["cap"].filter(has_status(rows, ["truncated"])).to_pylist()
-        reused = is_paid(rows) & ~self._sent[span]
+        # Tasks of one DAG run share its id, so the id alone does not tell this run's answers from another task's.
+        run = self._bench.run
+        since = pc.greater_equal(rows["answered_at"], pa.scalar(int(run.started_at * 1e6), TIME))
+        ours = pc.and_not(pc.and_(pc.equal(rows["run_id"], run.claim.run_id), since), rows["reused"])
+        sent = ours.fill_null(False).to_numpy(zero_copy_only=False)
+        reused = is_paid(rows) & ~sent
         self._sums.update({name: pc.sum(rows[name]).as_py() or 0 for name in [*TOKENS, "cost_usd"]})
         self._sums.update(
+            sent=int(sent.sum()),
             reused=int(reused.sum()),
             saved=pc.sum(rows["worth_usd"].filter(reused)).as_py() or 0,
             unpriced=rows["cost_usd"].filter(is_paid(rows)).null_count,
@@ -122,7 +133,7 @@ class Finisher:
             model=self._bench.options.model,
             rows=state.run.plan.rows,
             rows_by_status=self._statuses,
-            rows_sent=int(self._sent.sum()),
+            rows_sent=sums["sent"],
             rows_reused=sums["reused"],
             **{name: sums[name] for name in TOKENS},
             cost_usd=None if sums["unpriced"] else round(sums["cost_usd"], 12),

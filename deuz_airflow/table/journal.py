@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from deuz_airflow.core.errors import BatchError
 from deuz_airflow.table.folder import StateFolder
-from deuz_airflow.table.state import AnswerFile, Batch, Run, State
+from deuz_airflow.table.state import AnswerFile, Batch, State
 
 FORMAT = 1
 RESTORE_OR_RESET = (
@@ -78,8 +78,7 @@ class Journal:
         self._append(_Record(FORMAT, secrets.token_hex(8), state=state))
 
     def change_run(self, **changes: object) -> None:
-        run: Run = replace(self.state.run, **changes)
-        self.replace(replace(self.state, header=replace(self.state.header, run=run)))
+        self.replace(self.state.with_run(replace(self.state.run, **changes)))
 
     def put(self, batch: Batch, answers: AnswerFile | None = None) -> None:
         record = _Record(FORMAT, secrets.token_hex(8), batch=batch, answers=answers)

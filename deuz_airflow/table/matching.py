@@ -4,10 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-from numpy.typing import NDArray
 
-from deuz_airflow.table.answers import as_columns, has_status, make_records, read_answers
+from deuz_airflow.table.answers import Mask, as_columns, has_status, make_records, read_answers, texts_to_check
 from deuz_airflow.table.chunks import merged, open_chunks
 from deuz_airflow.table.columns import TOKENS
 from deuz_airflow.table.environment import PathArgument
@@ -19,8 +17,6 @@ from deuz_airflow.table.packing import Rows
 from deuz_airflow.table.snapshot import Index
 from deuz_airflow.table.state import AnswerFile, Batch
 from deuz_airflow.table.workbench import Workbench
-
-Mask = NDArray[np.bool_]
 
 
 class Judge:
@@ -38,12 +34,6 @@ class Judge:
         if self._fields:
             final[list(self._fields.convert(texts_to_check(records))[1])] = False
         return final
-
-
-def texts_to_check(records: pa.RecordBatch) -> list[str | None]:
-    """The text of each answer that the model finished, and None for the rest."""
-    finished = pc.equal(records["status"], "succeeded")
-    return list(pc.if_else(finished, records["text"].fill_null(""), pa.scalar(None, pa.string())).to_pylist())
 
 
 class Matching:

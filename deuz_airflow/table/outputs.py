@@ -34,6 +34,8 @@ class Footer(Struct, frozen=True):
     caps: bytes
     """The output cap of each truncated row, in order, packed."""
     enum_fields: list[str]
+    answers: int
+    """How many rows carry output tokens of their own."""
     summary: dict[str, Any]
 
 
@@ -110,8 +112,8 @@ def read_back(location: Location, footer: Footer) -> Iterator[pa.RecordBatch]:
 
 def _as_records(chunk: pa.RecordBatch, keys: pa.Array, cap: pa.Array) -> pa.RecordBatch:
     columns = as_columns(chunk) | {"key": keys, "cap": cap, "worth_usd": chunk["cost_usd"]}
-    misfit = pc.starts_with(chunk["error"], MISFIT).fill_null(False)
-    if misfit.true_count:
-        columns["status"] = pc.if_else(misfit, "succeeded", chunk["status"])
-        columns["error"] = pc.if_else(misfit, pa.scalar(None, pa.string()), chunk["error"])
+    # A misfit is checked again. It keeps its error meanwhile, to show that it had failed in the published output.
+    columns["status"] = pc.if_else(
+        pc.starts_with(chunk["error"], MISFIT).fill_null(False), "succeeded", chunk["status"]
+    )
     return make_records(chunk.num_rows, columns)

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from deuz_airflow.core.errors import BatchError
 from deuz_airflow.core.hosts import parse_model
-from deuz_airflow.table.options import StoredOptions
+from deuz_airflow.table.options import TableOptions
 from deuz_airflow.table.outputs import Footer
 from deuz_airflow.table.state import Claim, Header, PastRun, Plan, Run, State
 
@@ -22,14 +22,15 @@ def unnamed_claim(state: State | None, shape: dict[str, str]) -> Claim:
 
 
 def taken_over(claim: Claim, run: Run, url: str) -> BatchError:
+    later = "A later call" if run.claim.is_unnamed else f"Run {run.claim.run_id} of {run.claim.owner}"
     return BatchError(
-        f"Run {run.claim.run_id} of {run.claim.owner} has taken over {url}, with the answers and open batches of run "
+        f"{later} has taken over {url}, with the answers and open batches of run "
         f"{claim.run_id}. Nothing is lost or paid twice. If both should finish, give each its own output_path.",
         "stopped",
     )
 
 
-def require_free(claim: Claim, options: StoredOptions, state: State | None, footer: Footer | None, url: str) -> None:
+def require_free(claim: Claim, options: TableOptions, state: State | None, footer: Footer | None, url: str) -> None:
     """Refuse a claim that must not replace the current run."""
     owner = state.run.claim.owner if state else footer.owner if footer else claim.owner
     if state and any(past.claim == claim for past in state.header.past_runs):
@@ -38,6 +39,12 @@ def require_free(claim: Claim, options: StoredOptions, state: State | None, foot
         raise BatchError(
             f"{url} belongs to {owner}, and this is {claim.owner}. Choose another output_path, or set "
             "take_over=True if this one is to replace it."
+        )
+    if state and state.in_flight and "shared_budget" in state.run.plan.live and options.shared_budget is None:
+        raise BatchError(
+            f"{url} has batches open under a shared budget, which has to be told what they cost. Give the same "
+            "shared_budget until they have been collected.",
+            "stopped",
         )
     host = parse_model(options.model).host
     for batch in state.in_flight if state else []:
@@ -58,7 +65,7 @@ def inherit(state: State | None, claim: Claim, plan: Plan, now: float) -> State:
     before = state.run
     if before.claim.is_same_run(claim):
         run = replace(run, started_at=before.started_at, freshened=before.freshened, earlier_bill=before.earlier_bill)
-        return replace(state, header=replace(state.header, run=run))
+        return state.with_run(run)
     past_runs = [PastRun(before.claim, state.bill, before.freshened)]
     for past in state.header.past_runs[:_PAST_RUNS_KEPT]:
         if past.claim.is_same_run(claim):

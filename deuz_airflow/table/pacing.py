@@ -31,7 +31,7 @@ def backlog(state: State, max_attempts: int) -> Backlog:
             rows = unpack(batch.rows)
             wanted[rows] = False
             wanted[rows[unpack(batch.again)]] = True
-            attempts[rows] += not batch.interrupted
+            attempts[np.delete(rows, unpack(batch.spared))] += 1
     rows = np.flatnonzero(wanted[:-1] & (attempts[:-1] < max_attempts)).astype(np.int32)
     return Backlog(rows, int((attempts[rows] == 0).sum()))
 

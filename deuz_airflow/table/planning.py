@@ -41,15 +41,16 @@ def take_snapshot(bench: Workbench, reading: Reading) -> Snapshot:
             requests.write_batch(chunk.requests)
     if not reading.rows:
         warnings.append("The source has no rows, so the output is empty. Earlier answers stay reusable for 30 days.")
+    index = reading.index()
     plan = replace(
         plan,
         rows=reading.rows,
         chunk_starts=pack(reading.chunk_starts),
-        partial=reading.rows == options.limit,
+        partial=options.limit is not None,
+        digest=index.digest,
         sources=[location.url for location in reading.source.files[:20]],
         warnings=warnings,
     )
-    index = reading.index()
     index.write(bench.folder, plan)
     return Snapshot(bench.folder, plan, index)
 
@@ -64,13 +65,14 @@ def _check_prices(bench: Workbench, options: TableOptions) -> list[str]:
     return sorted(set(filter(None, warnings)))
 
 
-def with_fallback(run: Run, options: StoredOptions, now: float) -> Run:
+def with_fallback(run: Run, before: Run | None, options: StoredOptions, now: float) -> Run:
     """Fix the fallback time. One that is past already, as in a backfill, must not send a table at full price."""
     wish = options.fallback_at
     if wish is None or options.tier == "standard":
         return run
     moment = run.started_at + wish.total_seconds() if isinstance(wish, timedelta) else wish.timestamp()
-    if moment > now:
+    resumes = before and not before.stopped and (before.fallback_at, before.plan.digest) == (moment, run.plan.digest)
+    if moment > now or resumes:
         return replace(run, fallback_at=moment)
     return replace(run, notes=[*run.notes, f"fallback_at ({wish}) was already past, so this run has no fallback."])
 
@@ -80,8 +82,8 @@ def match(bench: Workbench, state: State, snapshot: Snapshot, options: StoredOpt
     footer = read_own_footer(bench.output)
     state = _with_output_imported(bench, state, footer)
     run, answers = state.run, state.answers
-    if options.fresh and not run.freshened:
-        run, answers = replace(run, freshened=True), [replace(file, ignored=True) for file in answers]
+    if options.fresh != run.freshened:
+        run, answers = replace(run, freshened=options.fresh), [replace(file, ignored=options.fresh) for file in answers]
 
     matching = Matching(bench, snapshot.index, Judge(options, run.plan.cap, bench.fields))
     matching.cross_off_files(answers)

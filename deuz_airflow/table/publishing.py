@@ -66,7 +66,9 @@ def _stage(bench: Workbench, name: str, assembly: Assembly, finisher: Finisher) 
         bench.folder.write(name) as file,
         pq.ParquetWriter(file, finisher.schema, use_dictionary=repetitive) as writer,
     ):
-        for group in grouped(finisher.rows(assembly.in_row_order(Path(scratch, "answers"))), _ROW_GROUP_BYTES):
+        for group in grouped(
+            finisher.rows(assembly.in_row_order(Path(scratch, "answers"), bench.fields)), _ROW_GROUP_BYTES
+        ):
             writer.write_table(pa.Table.from_batches(group))
             group.clear()
         summary = finisher.summary(bench.output.url)
@@ -80,6 +82,7 @@ def _stage(bench: Workbench, name: str, assembly: Assembly, finisher: Finisher) 
             shape=bench.plan.shape,
             caps=pack(finisher.caps),
             enum_fields=enums,
+            answers=finisher.answers,
             summary=summary.model_dump(),
         )
         writer.add_key_value_metadata({FOOTER_KEY: msgspec.json.encode(footer)})
@@ -115,12 +118,16 @@ def finish_publishing(bench: Workbench) -> None:
             bench.folder.move_to_output(str(run.staged))
         except FileNotFoundError:
             if not _is_in_place(bench):
-                raise
+                # It was put in place and then removed. The answers are all still here, so it is built again.
+                bench.journal.change_run(phase="open", staged=None, spare=None)
+                return
     # While the staged file exists, a stalled worker could still copy it over a later output.
     bench.folder.delete_surely(str(run.staged))
     published = replace(run, phase="published", staged=None, spare=None, todo=b"")
     header = replace(before.header, run=published, imported=None)
-    batches = {token: b if b.in_flight else b.changed(rows=b"", again=b"") for token, b in before.batches.items()}
+    batches = {
+        token: b if b.in_flight else b.changed(rows=b"", again=b"", spared=b"") for token, b in before.batches.items()
+    }
     bench.journal.replace(State(header, batches, [run.spare] if run.spare else []))
     bench.folder.delete((before.files | _leftovers(bench)) - bench.state.files)
 

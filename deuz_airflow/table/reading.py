@@ -88,7 +88,7 @@ class Reading:
                 pa.array(instructions, pa.large_string()) if instructions else pa.nulls(len(packed), pa.large_string())
             )
             requests = pa.record_batch([pa.array(packed, pa.large_binary()), own], schema=REQUESTS)
-            size = sum(pc.binary_length(column).fill_null(0).to_numpy() for column in requests.columns)
+            size = np.add(*(pc.binary_length(column).fill_null(0).to_numpy() for column in requests.columns))
             skipped = requests["content"].is_null().to_numpy(zero_copy_only=False)
             # JSON can make text six times as long, so only rows that come near the limit need to be encoded here.
             too_large = ~skipped & (6 * size + self._frame > self._largest)

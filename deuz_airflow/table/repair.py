@@ -4,6 +4,7 @@ from deuz_airflow.core.errors import BatchError
 from deuz_airflow.table.collecting import collect, lost_reply
 from deuz_airflow.table.engine import Engine
 from deuz_airflow.table.environment import Environment, PathArgument
+from deuz_airflow.table.packing import pack
 from deuz_airflow.table.sending import attach
 from deuz_airflow.table.state import Batch
 from deuz_airflow.table.workbench import Workbench
@@ -61,7 +62,9 @@ def abandon_batch(output_path: PathArgument, environment: Environment, token: st
         batch = _unsettled(bench, token)
         replies = [lost_reply(position, "The batch was abandoned.") for position in range(batch.count)]
         # Its upload is left to expire, since no key that can delete it may be at hand.
-        collect(bench, batch.changed(upload_id=None), [replies], interrupted=True, provider_state="abandoned")
+        collect(
+            bench, batch.changed(upload_id=None), [replies], spared=pack(range(batch.count)), provider_state="abandoned"
+        )
 
 
 def _unsettled(bench: Workbench, name: str) -> Batch:

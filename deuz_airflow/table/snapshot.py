@@ -6,6 +6,7 @@ the only part that is ever held whole.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from hashlib import sha256
 from typing import Any
 
 import msgspec
@@ -98,6 +99,10 @@ class Index:
 
     def __len__(self) -> int:
         return len(self.key)
+
+    @property
+    def digest(self) -> str:
+        return sha256(self.key.buffers()[1]).hexdigest()[:32]
 
     def leads(self) -> NDArray[np.bool_]:
         """The rows that need a request of their own."""

@@ -85,8 +85,8 @@ class Batch(_Stored, frozen=True):
     statuses: dict[str, int] = field(default_factory=dict)
     again: bytes = b""
     """Positions that are worth another attempt."""
-    interrupted: bool = False
-    """Cut short by us, so it uses up no attempt."""
+    spared: bytes = b""
+    """Those of them that were cut short by us or by an outage, and so used up no attempt."""
     fatal: str | None = None
     """Why the account can take no more requests."""
     refusals: int = 0
@@ -138,7 +138,9 @@ class Plan(_Stored, frozen=True):
     rows: int = 0
     chunk_starts: bytes = b""
     partial: bool = False
-    """Cut off by `limit`."""
+    """Made with a `limit`."""
+    digest: str = ""
+    """Of its requests, in order."""
     sources: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -196,6 +198,9 @@ class State(_Stored, frozen=True):
     @property
     def run(self) -> Run:
         return self.header.run
+
+    def with_run(self, run: Run) -> "State":
+        return replace(self, header=replace(self.header, run=run))
 
     @property
     def in_flight(self) -> list[Batch]:

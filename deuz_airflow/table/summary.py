@@ -26,7 +26,7 @@ class RunSummary(BaseModel):
     rows_by_status: dict[str, int]
     """Every status, with 0 where no row has it."""
     rows_sent: int
-    """Rows that were sent for this output, each counted once however many attempts it took."""
+    """Rows that this run sent, each counted once however many attempts it took."""
     rows_reused: int
     """Rows answered by an equal row, an earlier run or another output."""
     input_tokens: int

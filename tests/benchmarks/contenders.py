@@ -3,11 +3,13 @@
 Each first does ten rows unmeasured, so that no import is counted, however lazy.
 """
 
+import io
 import json
 import logging
 import os
 import sys
 import time
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -51,17 +53,22 @@ def operator(job):
     return run_in_process(dag).succeeded().xcom("classify")["rows_by_status"]["succeeded"]
 
 
+def _deuz(*arguments):
+    from deuz_airflow.cli import main
+
+    sys.argv = ["deuz", *arguments]
+    with redirect_stdout(io.StringIO()) as printed, suppress(SystemExit):
+        main()
+    return printed.getvalue()
+
+
 def cli(job):
-    from typer.testing import CliRunner
-
-    from deuz_airflow.cli import app
-
     options = {"model": job.model, "prompt": PROMPT, "max_output_tokens": CAP, "base_url": job.url, **job.options}
     options["output_schema"] = f"{tables.__name__}:{SCHEMAS[job.schema].__name__}"
     options |= {"query": QUERY} if job.source.startswith("sqlite:") else {}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
-    result = CliRunner().invoke(app, ["run", job.source, job.output, "--json", *flags], env={"OPENAI_API_KEY": KEY})
-    return json.loads(result.stdout)["rows_by_status"]["succeeded"]
+    os.environ["OPENAI_API_KEY"] = KEY
+    return json.loads(_deuz("run", job.source, job.output, "--json", *flags))["rows_by_status"]["succeeded"]
 
 
 def _prompts(frame):
@@ -178,13 +185,9 @@ def _ask_anthropic(job, model, prompts, schema):
 
 
 def report(job):
-    from typer.testing import CliRunner
-
-    from deuz_airflow.cli import app
-
     if not Path(job.output).exists():
         run_table(job)
-    CliRunner().invoke(app, ["report", job.output, "--to", f"{job.output}.html"], catch_exceptions=False)
+    _deuz("report", job.output, "--to", f"{job.output}.html")
     return Path(f"{job.output}.html").stat().st_size
 
 

@@ -6,6 +6,7 @@ import pytest
 from deuz_airflow import BatchError, BudgetError, NetworkError
 from deuz_airflow.testing import Answer
 from tests.engine.conftest import echo, on_each_protocol, on_each_provider, tickets
+from tests.support.watched_store import watch_store
 
 ROWS = tickets(20)
 
@@ -111,4 +112,34 @@ def test_a_host_that_is_out_of_reach_fails_the_run_soon_and_a_later_try_starts_c
 def test_endless_429s_on_direct_calls_end_at_the_timeout(job):
     job.sim.fail("direct", status=429, times=None)
     with pytest.raises(BatchError, match="no progress"):
-        job.run(ROWS[:1], tier="standard", wait_timeout=600)
+        job.run(ROWS[:4], tier="standard", wait_timeout=600)
+
+
+@pytest.mark.parametrize(("status", "unknown"), [(500, True), (503, False), (529, False)])
+def test_a_short_outage_is_waited_out_and_an_overloaded_host_leaves_nothing_held(job, status, unknown):
+    job.sim.fail("direct", status=status, times=None)
+    ends = job.clock.now() + 100
+    job.sim.on_call = lambda *_: job.clock.now() > ends and job.sim.heal()
+    summary = job.run(ROWS, tier="standard", max_concurrency=1)
+    job.assert_whole_and_paid_once(ROWS)
+    assert bool(summary.unknown_usd) == unknown
+
+
+def test_rows_that_always_fail_use_up_their_attempts_and_hold_up_no_other(job):
+    faults = {"ticket 3": 429, "ticket 9": 500}
+    job.sim.answer = lambda r: Answer(outcome="errored", status_code=faults[r.prompt]) if r.prompt in faults else "ok"
+    assert job.run(ROWS, tier="standard", max_failed_fraction=0.1, max_concurrency=1).failed == 2
+    assert [job.column("llm_attempts")[row] for row in (3, 9)] == [3, 3]
+
+
+def test_a_writer_that_stalled_before_its_first_call_makes_none_once_its_rows_are_taken_over(job):
+    options = {"output_path": "watched://lake/out.parquet", "tier": "standard"}
+    stalled = []
+
+    def stall(operation, path, stage):
+        if (operation, stage) == ("write", "before") and "/calls-" in path and not stalled:
+            stalled.append(path)
+            job.run(ROWS, **options)
+
+    watch_store(stall)
+    assert job.run(ROWS, **options).succeeded == len(job.billed) == 20

@@ -72,7 +72,7 @@ def test_a_queue_that_refuses_each_batch_after_accepting_it_also_ends_at_the_tim
 @pytest.mark.parametrize("model", [OPENAI])
 def test_a_row_that_can_never_fit_the_queue_fails_by_itself(job):
     job.sim.queue_tokens = 100
-    job.run([{"text": "word " * 1000}, {"text": "a"}])
+    job.run([{"text": "word " * 90}, {"text": "a"}])
     assert job.column("llm_status") == ["errored", "succeeded"]
 
 

@@ -150,6 +150,7 @@ def test_another_task_is_refused_unless_it_takes_over(job):
     run_as(job, Claim("dag.first", "monday"), ROWS)
     with pytest.raises(BatchError, match=r"belongs to dag\.first.*take_over=True"):
         run_as(job, Claim("dag.second", "monday"), ROWS)
+    job.clock.advance(1)
     assert run_as(job, Claim("dag.second", "monday"), ROWS, take_over=True).rows_sent == 0
 
 

@@ -68,7 +68,7 @@ def test_the_documented_recipe_upserts_only_that_nights_rows(url, simulator, tmp
     with recipe["engine"].begin() as db:
         db.execute(sa.text("update labels set label = 'corrected'"))
         db.execute(sa.text("update tickets set body = 'App freezes' where id = 2"))
-        db.execute(sa.text("insert into tickets values (3, 'web', 'Lost parcel')"))
+        db.execute(sa.text("insert into tickets values (3, 'web', 'Lost parcel'), (4, 'web', 'Charged twice')"))
     second_night = recipe["label_tickets"]()
     recipe["write_back"](second_night)
 
@@ -79,4 +79,5 @@ def test_the_documented_recipe_upserts_only_that_nights_rows(url, simulator, tmp
         (1, True, False),
         (2, False, True),
         (3, False, True),
+        (4, False, False),
     ]
