@@ -49,8 +49,8 @@ class DeuzBatchSensor(BaseSensorOperator):
         with sparing_retries():
             super().resume_execution(next_method, next_kwargs, context)
 
-    def execute_complete(self, context: Context, event: dict[str, Any], deadline: float) -> None:
-        self._deadline = deadline
+    def execute_complete(self, context: Context, event: dict[str, Any]) -> None:
+        self._deadline = event["deadline"]
         if event["reason"] != "ended":
             self.poke(context)
 

@@ -19,15 +19,20 @@ _TRIGGERER_GRACE = timedelta(hours=1)
 
 
 class DeuzBatchTrigger(BaseTrigger):
-    """Fires when a run has something to do. It has no `on_kill`, which Airflow also calls for a plain clear."""
+    """Fires when a run has something to do. It has no `on_kill`, which Airflow also calls for a plain clear.
 
-    def __init__(self, deuz_conn_id: str, wait: dict[str, Any]) -> None:
+    `echo` comes back in the event. It stands in for the `kwargs` of `defer`, which Airflow 3.3 drops in `dag.test()`.
+    """
+
+    def __init__(self, deuz_conn_id: str, wait: dict[str, Any], echo: dict[str, Any] | None = None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.deuz_conn_id = deuz_conn_id
         self.wait = Wait(**wait)
+        self.echo = echo or {}
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
-        return "deuz_airflow.triggers.DeuzBatchTrigger", {"deuz_conn_id": self.deuz_conn_id, "wait": asdict(self.wait)}
+        arguments = {"deuz_conn_id": self.deuz_conn_id, "wait": asdict(self.wait), "echo": self.echo}
+        return "deuz_airflow.triggers.DeuzBatchTrigger", arguments
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         try:
@@ -41,7 +46,7 @@ class DeuzBatchTrigger(BaseTrigger):
             self.log.warning("The triggerer cannot follow the batches, so the task will look itself: %s", error)
             await WALL_CLOCK.asleep(max(0, min(self.wait.interval, _wakes_by(self.wait) - time.time())))
             watched = Watched("until", [], self.wait.progressed_at)
-        event = {"reason": watched.reason, "progressed_at": watched.progressed_at}
+        event = {"reason": watched.reason, "progressed_at": watched.progressed_at, **self.echo}
         yield TriggerEvent(event)  # type: ignore[no-untyped-call]
 
     async def _watch(self) -> Watched:
@@ -51,12 +56,12 @@ class DeuzBatchTrigger(BaseTrigger):
             return await gateway.awatch(**arguments, on_status=lambda statuses: report(wait.progress(statuses)))
 
 
-def defer_for(task: BaseOperator, deuz_conn_id: str, wait: Wait, **kwargs: Any) -> NoReturn:
-    """Free the worker until the wait is over, then call the task's `execute_complete` with `kwargs`."""
+def defer_for(task: BaseOperator, deuz_conn_id: str, wait: Wait, **echo: Any) -> NoReturn:
+    """Free the worker until the wait is over, then call the task's `execute_complete`."""
     # Airflow's own timeout only catches a triggerer that is gone, since the trigger always fires before it.
     timeout = timedelta(seconds=max(0, _stalls_at(wait) - time.time())) + _TRIGGERER_GRACE
-    trigger = DeuzBatchTrigger(deuz_conn_id, asdict(wait))
-    task.defer(trigger=trigger, method_name="execute_complete", kwargs=kwargs, timeout=timeout)
+    trigger = DeuzBatchTrigger(deuz_conn_id, asdict(wait), echo)
+    task.defer(trigger=trigger, method_name="execute_complete", timeout=timeout)
 
 
 def _stalls_at(wait: Wait) -> float:

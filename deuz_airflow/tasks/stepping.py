@@ -30,8 +30,8 @@ class SteppingOperator(BaseOperator):
     def live_options(self, context: Context, run: RunHandle) -> LiveOptions:
         return LiveOptions.check({name: getattr(self, name) for name in LiveOptions.model_fields})
 
-    def execute_complete(self, context: Context, event: dict[str, Any], run: dict[str, Any]) -> dict[str, Any]:
-        handle = RunHandle.read(run)
+    def execute_complete(self, context: Context, event: dict[str, Any]) -> dict[str, Any]:
+        handle = RunHandle.read(event["run"])
         with sparing_retries(), handle.workbench(self.live_options(context, handle)) as bench:
             return self.advance(context, bench, handle, event["progressed_at"])
 

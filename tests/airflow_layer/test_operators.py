@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import sqlalchemy as sa
 from airflow.sdk import Asset, AssetAlias, ObjectStoragePath, task
 
 from deuz_airflow import DeuzBatchOperator, DeuzEstimateOperator, Limit, SharedBudget, SqlSource
@@ -14,6 +15,7 @@ from deuz_airflow.testing import Answer
 from tests.airflow_layer.jobs import MODEL, Mood, calls, column, job, ledger_spent, release_after, rows
 from tests.support.airflow_dags import new_dag, stored
 from tests.support.airflow_server import database_dump
+from tests.support.postgres import postgres_server, postgres_url  # noqa: F401
 from tests.support.s3 import bucket, s3_endpoint  # noqa: F401
 
 RETRY = {"retries": 1, "retry_delay": timedelta(0)}
@@ -166,7 +168,7 @@ def test_a_retry_resumes_its_plan_and_its_path(run_dag, sim, tmp_path):
 def test_a_retry_that_cannot_see_the_output_folder_stops_and_pays_nothing(run_dag, sim, tmp_path):
     sim.stick()
     with new_dag(default_args={**RETRY, "retries": 3}) as dag:
-        options = job(tmp_path / "disk" / "out.parquet", wait_timeout=0.2)
+        options = job(tmp_path / "disk" / "out.parquet", wait_timeout=0.5)
         DeuzBatchOperator(task_id="t", on_retry_callback=lambda _: shutil.rmtree(tmp_path / "disk"), **options)
     _, stopped = run_dag(dag).errors["t"]
     assert "Put output_path on storage that all workers share" in stopped
@@ -212,3 +214,21 @@ def test_lineage_names_the_inputs_the_output_and_its_schema(run_dag, sim, connec
     assert output.name == str(tmp_path / "o.parquet")
     assert ("llm_cost_usd", "double") in [(field.name, field.type) for field in output.facets["schema"].fields]
     assert [each.name for each in seen["query"].outputs] == [str(tmp_path / "q.parquet")]
+
+
+@pytest.mark.postgres
+def test_a_postgres_connection_is_read_and_its_tables_are_in_the_lineage(run_dag, postgres_url, monkeypatch, tmp_path):  # noqa: F811
+    with sa.create_engine(postgres_url, poolclass=sa.NullPool).begin() as database:
+        database.exec_driver_sql("CREATE TABLE notes AS SELECT n, 'note ' || n AS text FROM generate_series(1, 3) n")
+    monkeypatch.setenv("AIRFLOW_CONN_WAREHOUSE", postgres_url.replace("postgresql+psycopg", "postgres"))
+    inputs = []
+
+    def ask(context):
+        inputs.extend(context["task"].get_openlineage_facets_on_complete(context["ti"]).inputs)
+
+    with new_dag(default_args={**QUICK, "on_success_callback": ask}) as dag:
+        query = SqlSource("warehouse", "SELECT text FROM notes WHERE n > :least ORDER BY n", {"least": 1})
+        DeuzBatchOperator(task_id="t", **job(tmp_path / "o.parquet", source=query))
+    run_dag(dag).succeeded()
+    assert column(tmp_path / "o.parquet", "text") == ["note 2", "note 3"]
+    assert [each.name.partition(".")[2] for each in inputs] == ["public.notes"]

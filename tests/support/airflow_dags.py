@@ -3,6 +3,7 @@
 import atexit
 import itertools
 import runpy
+import signal
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -30,6 +31,8 @@ def example_dag(name):
         DagContext.current_autoregister_module_name = None
     ((dag, _),) = found = DagContext.autoregistered_dags - before
     DagContext.autoregistered_dags -= found
+    for task in dag.tasks:
+        task.retries = 0  # A failing test would sit out each retry's delay.
     return dag
 
 
@@ -100,10 +103,13 @@ def run_in_process(dag, conf=None, **arguments):
     register(dag)
     manager, listener = get_listener_manager(), Listener()
     manager.add_listener(listener)
+    # Each task installs a handler that would leave pytest deaf to the signal.
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         return Outcome(dag.test(run_conf=conf, **{"logical_date": None, **arguments}), errors)
     finally:
         manager.pm.unregister(listener)
+        signal.signal(signal.SIGTERM, on_sigterm)
 
 
 @pytest.fixture
