@@ -14,7 +14,7 @@ from .errors import BatchError, NetworkError, NotFoundError
 from .http import Http
 from .providers.base import BLOCK_BYTES, BatchApi, Call, Download, Protocol, Wire
 from .providers.codec import UNREADABLE, decode
-from .providers.outcomes import missing, unreadable
+from .providers.outcomes import discarded, missing, unreadable
 from .replies import Reply
 
 _MOST_DOWNLOADS = 8
@@ -88,7 +88,9 @@ class Results:
         return line_counts.count(most) >= (4 if lacking > 0 else 2)
 
     def _missing(self, positions: list[int]) -> Iterator[list[Reply]]:
-        model = missing(self._batch)
+        finished = self._batch.counts.succeeded
+        thrown_away = self._batch.state == "cancelled" and finished and not self._lines
+        model = discarded(finished) if thrown_away else missing(self._batch)
         if self._corrupt_lines or (self._api.bills_unreturned and self._batch.state != "failed"):
             model.billing = "unknown"
         for start in range(0, len(positions), _MISSING_PER_BLOCK):

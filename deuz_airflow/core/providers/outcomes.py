@@ -30,6 +30,8 @@ _NO_CREDIT = re.compile(
 )
 _BAD_KEY = re.compile(r"API key not valid|API_KEY_INVALID|API key expired")
 _QUEUE_LIMIT = re.compile(r"limit\D{0,20}?(\d[\d,]*) (?:enqueued )?tokens|Limit: (\d[\d,]*)", re.IGNORECASE)
+# A server that passes requests on with OpenAI's SDK may keep the upstream status only in the SDK's message.
+_RELAYED_STATUS = re.compile(r"Error code: (\d{3}) - ")
 _STATUS_BY_TYPE = {
     "invalid_request_error": 400,
     "invalid_request": 400,
@@ -69,6 +71,8 @@ class Fault(Wire):
         """The HTTP status that the error stands for where it came without one, or 0."""
         if isinstance(self.code, int):
             return self.code
+        if relayed := _RELAYED_STATUS.match(self.message or ""):
+            return int(relayed[1])
         return _STATUS_BY_TYPE.get(self.code or "") or _STATUS_BY_TYPE.get(self.type or "", 0)
 
     @property
@@ -145,6 +149,12 @@ def errored(status_code: int, fault: Fault, *, usage: Usage | None = None, free:
 def not_run(status: Literal["cancelled", "expired"]) -> Reply:
     how = "was cancelled" if status == "cancelled" else "expired"
     return Reply(STRAY, status, error=f"The batch {how} before this request ran.", billing="released", passing=True)
+
+
+def discarded(finished: int) -> Reply:
+    """A request of a cancelled batch whose answers were thrown away. Nothing tells which requests had run."""
+    error = f"The batch was cancelled, and the provider returned none of the answers it had finished ({finished:,})."
+    return Reply(STRAY, "cancelled", error=error, billing="unknown", passing=True)
 
 
 def unreadable(reason: object) -> Reply:
