@@ -1,10 +1,12 @@
 """OpenAI's Files and Batches API, which Azure speaks too."""
 
+from typing import Any, ClassVar
+
 import msgspec
 
 from ..batches import BatchStatus, Counts, State
 from ..hosts import ModelRef
-from .base import Call, Download, FileBatchApi, Flow, Framing, Payload, Wire, present, segment
+from .base import BatchApi, Call, Download, FileBatchApi, Flow, Framing, Payload, Wire, present, segment
 from .codec import decode, encode
 from .outcomes import Fault
 
@@ -77,16 +79,41 @@ class _Batch(Wire):
 
 
 class _Listing(Wire):
-    data: list[_Batch]
+    data: list[msgspec.Raw]
     has_more: bool = False
 
 
 _FILE = msgspec.json.Decoder(_File)
-_BATCH = msgspec.json.Decoder(_Batch)
 _LISTING = msgspec.json.Decoder(_Listing)
 
 
-class OpenAIBatches(FileBatchApi):
+class BatchRoutes(BatchApi):
+    """The status, listing and cancel calls, which other hosts copy while changing the batch object."""
+
+    batch_decoder: ClassVar[msgspec.json.Decoder[Any]]
+
+    def status(self, batch_id: str) -> Call:
+        return Call("GET", f"{self.url}/batches/{segment(batch_id)}")
+
+    def read_status(self, content: bytes) -> BatchStatus:
+        status: BatchStatus = decode(self.batch_decoder, content).uniform()
+        return status
+
+    def listing(self, size: int, cursor: str | None) -> Call:
+        return Call("GET", f"{self.url}/batches", present(limit=size, after=cursor))
+
+    def read_listing(self, content: bytes) -> tuple[list[BatchStatus], str | None]:
+        page = decode(_LISTING, content)
+        batches = [self.read_status(bytes(batch)) for batch in page.data]
+        return batches, batches[-1].id if page.has_more and batches else None
+
+    def cancel(self, batch_id: str) -> Call:
+        return Call("POST", f"{self.url}/batches/{segment(batch_id)}/cancel")
+
+
+class OpenAIBatches(BatchRoutes, FileBatchApi):
+    batch_decoder = msgspec.json.Decoder(_Batch)
+
     @staticmethod
     def framing(model: ModelRef) -> Framing:
         url = ENDPOINTS[model.host.protocol].encode()
@@ -116,22 +143,6 @@ class OpenAIBatches(FileBatchApi):
             "metadata": present(deuz_token=token, display_name=display_name and display_name[:_LONGEST_LABEL]),
         }
         return Call("POST", f"{self.url}/batches", content=encode(batch))
-
-    def status(self, batch_id: str) -> Call:
-        return Call("GET", f"{self.url}/batches/{segment(batch_id)}")
-
-    def read_status(self, content: bytes) -> BatchStatus:
-        return decode(_BATCH, content).uniform()
-
-    def listing(self, size: int, cursor: str | None) -> Call:
-        return Call("GET", f"{self.url}/batches", present(limit=size, after=cursor))
-
-    def read_listing(self, content: bytes) -> tuple[list[BatchStatus], str | None]:
-        page = decode(_LISTING, content)
-        return [batch.uniform() for batch in page.data], page.data[-1].id if page.has_more and page.data else None
-
-    def cancel(self, batch_id: str) -> Call:
-        return Call("POST", f"{self.url}/batches/{segment(batch_id)}/cancel")
 
     def download(self, ref: str) -> Download:
         return Download(Call("GET", f"{self.url}/files/{segment(ref)}/content"))

@@ -6,9 +6,9 @@ import msgspec
 
 from ..batches import BatchStatus
 from ..hosts import ModelRef
-from .base import BatchApi, Call, Download, Framing, Payload, Wire, present, segment
+from .base import Call, Download, Framing, Payload, Wire, present, segment
 from .codec import decode, encode
-from .openai_batches import ENDPOINTS, STATES, RequestCounts
+from .openai_batches import ENDPOINTS, STATES, BatchRoutes, RequestCounts
 from .openai_common import Costed
 from .outcomes import Fault
 
@@ -43,22 +43,16 @@ class _Batch(Wire):
         )
 
 
-class _Listing(Wire):
-    data: list[_Batch]
-    has_more: bool = False
-
-
 class _Page(Wire):
     data: list[msgspec.Raw]
     next_cursor: str | None = None
 
 
-_BATCH = msgspec.json.Decoder(_Batch)
-_LISTING = msgspec.json.Decoder(_Listing)
 _PAGE = msgspec.json.Decoder(_Page)
 
 
-class OpenRouterBatches(BatchApi):
+class OpenRouterBatches(BatchRoutes):
+    batch_decoder = msgspec.json.Decoder(_Batch)
     labelled = False
     bills_unreturned = True
 
@@ -70,22 +64,6 @@ class OpenRouterBatches(BatchApi):
 
     def create(self, payload: Payload, token: str, upload_id: str | None, display_name: str | None) -> Call:
         return Call("POST", f"{self.url}/batches", content=payload)
-
-    def status(self, batch_id: str) -> Call:
-        return Call("GET", f"{self.url}/batches/{segment(batch_id)}")
-
-    def read_status(self, content: bytes) -> BatchStatus:
-        return decode(_BATCH, content).uniform()
-
-    def listing(self, size: int, cursor: str | None) -> Call:
-        return Call("GET", f"{self.url}/batches", present(limit=size, after=cursor))
-
-    def read_listing(self, content: bytes) -> tuple[list[BatchStatus], str | None]:
-        page = decode(_LISTING, content)
-        return [batch.uniform() for batch in page.data], page.data[-1].id if page.has_more and page.data else None
-
-    def cancel(self, batch_id: str) -> Call:
-        return Call("POST", f"{self.url}/batches/{segment(batch_id)}/cancel")
 
     def download(self, ref: str) -> Download:
         return Download(self._page(ref, None), partial(self._read_page, ref))
