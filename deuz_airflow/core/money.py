@@ -13,8 +13,10 @@ def to_usd(pico: int) -> float:
     return pico / PICO_PER_USD
 
 
-def dollars(usd: float) -> str:
+def dollars(usd: float | None) -> str:
     """Format an amount for a message. One row often costs less than a cent, which must not read as $0.00."""
+    if usd is None:
+        return "an unknown amount"
     if usd == 0 or abs(usd) >= 1:
         return f"${usd:,.2f}"
     whole, fraction = f"{Decimal(f'{usd:.4g}'):f}".split(".") if abs(usd) < 0.99995 else ("1", "")

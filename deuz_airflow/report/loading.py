@@ -22,7 +22,7 @@ from deuz_airflow.table.options import StoredOptions
 from deuz_airflow.table.outputs import Footer, footer_in
 from deuz_airflow.table.pacing import backlog
 from deuz_airflow.table.packing import unpack
-from deuz_airflow.table.state import Batch, Bill, PastRun, State
+from deuz_airflow.table.state import Batch, PastRun, State
 from deuz_airflow.table.summary import RunSummary
 
 READERS = 8
@@ -135,7 +135,7 @@ def _describe_run(output: Location, state: State) -> OutputView:
         started_at=run.started_at,
         rows=run.plan.rows,
         rows_by_status=_rows_by_stage(state, options),
-        spent_usd=spent_usd(bill),
+        spent_usd=bill.usd,
         held_usd=to_usd(sum(batch.hold_pico for batch in state.in_flight)),
         unknown_usd=to_usd(bill.unknown_pico),
         budget_usd=options.budget_usd,
@@ -174,10 +174,6 @@ def _add_summary(view: OutputView, summary: RunSummary) -> None:
     view.errors = {error.message: error.rows for error in summary.errors}
 
 
-def spent_usd(bill: Bill) -> float | None:
-    return None if bill.unpriced else to_usd(bill.pico)
-
-
 def describe_batch(batch: Batch) -> BatchView:
     states: dict[str, BatchState] = {
         "intent": "unconfirmed" if batch.tier == "batch" else "open",
@@ -196,6 +192,6 @@ def describe_batch(batch: Batch) -> BatchView:
         rows_by_status=batch.statuses,
         sent_at=batch.sent_at,
         ended_at=batch.ended_at,
-        spent_usd=spent_usd(batch.bill),
+        spent_usd=batch.bill.usd,
         held_usd=to_usd(batch.hold_pico) if batch.in_flight else 0,
     )

@@ -11,7 +11,7 @@ import pyarrow as pa
 from deuz_airflow.core.batches import BatchStatus
 from deuz_airflow.core.budget import Budget
 from deuz_airflow.core.errors import BatchError, NotFoundError
-from deuz_airflow.core.money import dollars, to_usd
+from deuz_airflow.core.money import dollars
 from deuz_airflow.core.records import ZERO, Amount
 from deuz_airflow.core.replies import STRAY, Reply
 from deuz_airflow.table.answers import from_replies, is_paid, write_answers
@@ -100,7 +100,7 @@ def collect(
     if bench.journal.amend(batch.token, lambda now: now.in_flight, file, **details):
         tidy(bench, batch)
         outcome = ", ".join(f"{count:,} {status}" for status, count in tally.statuses.most_common())
-        spent = dollars(to_usd(bench.state.bill.pico))
+        spent = dollars(bench.state.bill.usd)
         log.info("Collected %s: %s. Spent so far: %s.", batch.batch_id or "direct calls", outcome or "nothing", spent)
     elif file:
         bench.folder.delete([file.name])

@@ -12,7 +12,6 @@ from typing import Literal, TypeVar
 from msgspec.structs import replace
 
 from deuz_airflow.core.errors import BatchError, BudgetError, OutOfCreditError, RateLimitError
-from deuz_airflow.core.money import to_usd
 from deuz_airflow.table import collecting, direct, ownership, planning, publishing, sending
 from deuz_airflow.table.journal import RESTORE_OR_RESET, OvertakenError
 from deuz_airflow.table.options import TableOptions
@@ -298,7 +297,7 @@ class Engine:
             reason=reason,
             rows_total=total,
             rows_done=max(0, total - left),
-            spent_usd=to_usd(bench.state.bill.pico),
+            spent_usd=bench.state.bill.usd,
         )
 
 

@@ -137,7 +137,7 @@ class Finisher:
             rows_reused=sums["reused"],
             **{name: sums[name] for name in TOKENS},
             cost_usd=None if sums["unpriced"] else round(sums["cost_usd"], 12),
-            spent_usd=None if bill.unpriced else to_usd(bill.pico),
+            spent_usd=bill.usd,
             unknown_usd=to_usd(bill.unknown_pico),
             budget_usd=self._bench.options.budget_usd,
             saved_by_batching_usd=to_usd(bill.saved_pico),

@@ -8,6 +8,8 @@ from typing import Any, ClassVar, Literal
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from deuz_airflow.core.money import to_usd
+
 Tier = Literal["batch", "standard"]
 
 
@@ -49,6 +51,10 @@ class Bill(_Stored, frozen=True):
     """Against the standard price."""
     stray_pico: int = 0
     """The part of `pico` that was for lines which belong to no row."""
+
+    @property
+    def usd(self) -> float | None:
+        return None if self.unpriced else to_usd(self.pico)
 
     def __add__(self, other: "Bill") -> "Bill":
         return Bill(*(getattr(self, name) + getattr(other, name) for name in self.__struct_fields__))

@@ -64,8 +64,7 @@ class RunSummary(BaseModel):
         return self.rows - self.succeeded - self.rows_by_status["skipped"]
 
     def __str__(self) -> str:
-        spent = "an unknown amount" if self.spent_usd is None else dollars(self.spent_usd)
         return (
             f"{self.rows:,} rows in {self.output_path}: {self.succeeded:,} succeeded, {self.failed:,} failed, "
-            f"{self.rows_reused:,} reused. This run spent {spent}."
+            f"{self.rows_reused:,} reused. This run spent {dollars(self.spent_usd)}."
         )

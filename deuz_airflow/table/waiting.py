@@ -26,7 +26,7 @@ class Wait:
     rows_total: int
     rows_done: int
     """Rows that need nothing more, not counting those in open batches."""
-    spent_usd: float
+    spent_usd: float | None
     need: Literal["any", "all"] = "any"
 
     def watch_arguments(self) -> dict[str, Any]:
@@ -47,7 +47,7 @@ class Progress:
     phase: str
     rows_done: int
     rows_total: int
-    spent_usd: float
+    spent_usd: float | None
 
     def __str__(self) -> str:
         return f"{self.phase}: {self.rows_done:,} of {self.rows_total:,} rows done, {dollars(self.spent_usd)} spent."

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from deuz_airflow.core.errors import BatchError
-from deuz_airflow.report.loading import READERS, Loaded, load_output, spent_usd
+from deuz_airflow.report.loading import READERS, Loaded, load_output
 from deuz_airflow.report.page import Notice, render
 from deuz_airflow.report.text import money
 from deuz_airflow.report.views import Report
@@ -87,6 +87,6 @@ def _load(handle: RunHandle) -> Loaded | Notice:
                 "warn",
                 path,
                 "A later run has since taken this output over, so its rows and batches are no longer this run's. "
-                f"Until then, this run had spent {money(spent_usd(past.bill))} on it.",
+                f"Until then, this run had spent {money(past.bill.usd)} on it.",
             )
     return Notice("idle", path, "This output is another run's. This run has not started on it, or did so long ago.")
