@@ -97,7 +97,10 @@ def collect(
     tally = _Tally(bench, batch)
     file = write_answers(bench.folder, "sent", map(tally.take, replies), bench.clock.now())
     details = tally.finish(reported_pico) | {"phase": "ended", "ended_at": bench.clock.now()} | details
-    if bench.journal.amend(batch.token, lambda now: now.in_flight, file, **details):
+    # If we learn only now that the cancel was ours, its rows were judged wrongly, and the next step reads them again.
+    if bench.journal.amend(
+        batch.token, lambda now: now.in_flight and now.cancelled == batch.cancelled, file, **details
+    ):
         tidy(bench, batch)
         outcome = ", ".join(f"{count:,} {status}" for status, count in tally.statuses.most_common())
         spent = dollars(bench.state.bill.usd)
