@@ -15,12 +15,12 @@ from deuz_airflow.core.ledger import day_of
 from deuz_airflow.core.money import to_usd
 from deuz_airflow.report.scanning import scan
 from deuz_airflow.report.views import BatchState, BatchView, OutputView, Report, Spread
+from deuz_airflow.table.backlog import Backlog
 from deuz_airflow.table.environment import Location
 from deuz_airflow.table.folder import SUFFIX, StateFolder, open_uncached
 from deuz_airflow.table.journal import Journal
 from deuz_airflow.table.options import StoredOptions
 from deuz_airflow.table.outputs import Footer, footer_in
-from deuz_airflow.table.pacing import backlog
 from deuz_airflow.table.packing import unpack
 from deuz_airflow.table.state import Batch, PastRun, State
 from deuz_airflow.table.summary import RunSummary
@@ -146,9 +146,9 @@ def _describe_run(output: Location, state: State) -> OutputView:
 
 
 def _rows_by_stage(state: State, options: StoredOptions) -> dict[str, int]:
-    wanted = len(unpack(state.run.todo))
+    backlog = Backlog(state.run, options.max_attempts).catch_up(state)
+    wanted, unsent = backlog.total, len(backlog)
     sent = sum(int((unpack(batch.rows) >= 0).sum()) for batch in state.in_flight)
-    unsent = len(backlog(state, options.max_attempts).rows)
     stages = {
         "collected": wanted - sent - unsent,
         "at the provider": sent,

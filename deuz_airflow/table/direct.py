@@ -18,8 +18,8 @@ from deuz_airflow.core.replies import Reply
 from deuz_airflow.core.requests import Content
 from deuz_airflow.core.writer import new_token
 from deuz_airflow.table.collecting import collect, lost_reply
-from deuz_airflow.table.packing import Rows, pack
-from deuz_airflow.table.sending import Load, claim, fill
+from deuz_airflow.table.packing import pack
+from deuz_airflow.table.sending import Load, claim, fill, void
 from deuz_airflow.table.state import Batch
 from deuz_airflow.table.workbench import Workbench
 
@@ -70,6 +70,9 @@ class _Parts:
         return saved
 
     def collect(self) -> None:
+        if not self.last.started:
+            void(self._bench, self._batch)
+            return
         saved = {reply.position: reply for reply in self.replies}
         lost = set(range(self.last.started)) - saved.keys()
         # In an outage, being turned away says nothing about a row, so it leaves no record and uses no attempt.
@@ -90,9 +93,9 @@ def _is_outage(replies: list[Reply]) -> bool:
     return any(failed and len(list(run)) >= _OUTAGE_AFTER for failed, run in runs)
 
 
-def send_directly(bench: Workbench, rows: Rows) -> Load:
-    """Ask for as many of the rows as fit one slice and the budget. An empty load means that none did."""
-    load = Load(new_token(), "standard", rows[:_SLICE_ROWS])
+def send_directly(bench: Workbench) -> Load:
+    """Ask for as much of the backlog as fits one slice and the budget. An empty load means that nothing did."""
+    load = Load(new_token(), "standard", bench.backlog.first(_SLICE_ROWS))
     bodies: list[bytes] = []
 
     def encode(_: int, contents: Sequence[Content], own: Sequence[str | None] | None) -> list[bytes]:

@@ -4,6 +4,7 @@ A step compares the journal with the provider and does what is missing. It holds
 could not read again, so operators defer between steps while `run_table` sleeps.
 """
 
+import itertools
 import logging
 from collections.abc import Callable
 from dataclasses import replace as with_changes
@@ -12,23 +13,26 @@ from typing import Literal, TypeVar
 from msgspec.structs import replace
 
 from deuz_airflow.core.errors import BatchError, BudgetError, OutOfCreditError, RateLimitError
+from deuz_airflow.core.records import Amount
 from deuz_airflow.table import collecting, direct, ownership, planning, publishing, sending
+from deuz_airflow.table.backlog import is_wanted
 from deuz_airflow.table.journal import RESTORE_OR_RESET, OvertakenError
 from deuz_airflow.table.options import TableOptions
 from deuz_airflow.table.outputs import read_own_footer
-from deuz_airflow.table.pacing import backlog, queue_room
-from deuz_airflow.table.packing import Rows, unpack
+from deuz_airflow.table.pacing import queue_room
+from deuz_airflow.table.patience import Patience
 from deuz_airflow.table.reading import read_source
 from deuz_airflow.table.snapshot import Snapshot
-from deuz_airflow.table.state import Batch, Claim, State
+from deuz_airflow.table.state import Claim, State
 from deuz_airflow.table.summary import RunSummary
 from deuz_airflow.table.waiting import Progress, Wait
 from deuz_airflow.table.workbench import Workbench
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+Goal = Literal["sent", "published"]
 
-_BATCHES_BETWEEN_LOOKS = 8
+_TURNS_BETWEEN_LOOKS = 10
 """OpenAI reports a full queue only later, so look at what was sent before uploading much more."""
 
 
@@ -75,27 +79,26 @@ class Engine:
         """For the sensor: what is open, if anything. Writes nothing and calls no provider."""
         self._journal.refresh()
         self._require_mine(claim, working=False)
-        wait = self._wait("Waiting for the provider", self._bench.clock.now())
-        return with_changes(wait, need="all") if wait.batch_ids and not self._is_past_fallback() else None
+        wait = Patience(self._bench, self._bench.clock.now()).wait("Waiting for the provider")
+        return with_changes(wait, need="all") if wait.batch_ids and not self._bench.is_past_fallback else None
 
-    def step(
-        self, claim: Claim, progressed_at: float, goal: Literal["sent", "published"] = "published"
-    ) -> Wait | RunSummary | None:
+    def step(self, claim: Claim, progressed_at: float, goal: Goal = "published") -> Wait | RunSummary | None:
         """Do all that can be done now. None means that the goal `sent` is reached.
 
         `progressed_at` is when the caller began, or last saw a batch move.
         """
+        patience = Patience(self._bench, progressed_at)
         try:
-            return self.repeat(lambda: self._step(claim, progressed_at, goal))
+            return self.repeat(lambda: self._step(claim, patience, goal))
         except BatchError as error:
             # Before anything is accepted, a host that can't be reached is more likely a wrong address than an outage.
             if not error.retryable or error.kind == "timeout" or not self._journal.exists:
                 raise
             if not (self._bench.state.accepted or isinstance(error, RateLimitError)):
                 raise
-            self._require_progress(progressed_at, f" The last error: {error}")
+            patience.require_time_left(f" The last error: {error}")
             log.warning("Trying again soon: %s", error)
-            return with_changes(self._wait("Waiting out an error", progressed_at, soon=True), batch_ids=[])
+            return with_changes(patience.wait("Waiting out an error", soon=True), batch_ids=[])
 
     def repeat(self, work: Callable[[], T]) -> T:
         """Do the work on the latest journal, and again whenever another worker has got in first."""
@@ -142,11 +145,7 @@ class Engine:
         bench.folder.delete(before.files - state.files if before else ())
         for warning in (*snapshot.plan.warnings, *state.run.notes):
             log.warning("%s", warning)
-        log.info(
-            "Planned %s rows, of which %s need a request.",
-            f"{snapshot.plan.rows:,}",
-            f"{len(unpack(state.run.todo)):,}",
-        )
+        log.info("Planned %s rows, of which %s need a request.", f"{snapshot.plan.rows:,}", f"{bench.backlog.total:,}")
         return claim
 
     def _require_mine(self, claim: Claim, *, working: bool = True) -> State:
@@ -159,25 +158,25 @@ class Engine:
             self._bench.require_planned_options()
         return self._bench.state
 
-    def _step(self, claim: Claim, progressed_at: float, goal: str) -> Wait | RunSummary | None:
+    def _step(self, claim: Claim, patience: Patience, goal: Goal) -> Wait | RunSummary | None:
         bench = self._bench
-        while True:
-            self._require_mine(claim)
-            self._finish_any_publishing()
-            if bench.run.phase == "published":
-                return RunSummary.model_validate(bench.run.summary)
-            bench.square_holds()
-            self.reconcile()
-            if blocked := self._send(claim, progressed_at):
-                if isinstance(blocked, Wait):
-                    rest = backlog(bench.state, bench.options.max_attempts)
-                    sent = not rest.unsent and all(batch.phase == "open" for batch in bench.state.in_flight)
-                    return None if goal == "sent" and sent else blocked
-            elif goal == "sent":
-                return None
-            else:
-                self._on_progress(self._wait("Writing the output", progressed_at).progress())
+        for turn in itertools.count():
+            if self._require_mine(claim).run.phase == "published":
+                break
+            if bench.run.phase == "publishing":
+                publishing.finish_publishing(bench)
+            elif turn % _TURNS_BETWEEN_LOOKS == 0:
+                bench.square_holds()
+                self.reconcile()
+            elif self._is_all_settled():
+                if goal == "sent":
+                    return None
+                self._on_progress(patience.wait("Writing the output").progress())
                 publishing.publish(bench)
+            elif wait := self._send(patience):
+                is_sent = goal == "sent" and bench.backlog.all_tried
+                return None if is_sent and all(batch.phase == "open" for batch in bench.awaited) else wait
+        return RunSummary.model_validate(bench.run.summary)
 
     def reconcile(self) -> None:
         """Settle intents, collect what has ended, and cancel what is no longer wanted."""
@@ -190,123 +189,65 @@ class Engine:
                     collecting.look_for(bench, batch)
             if (batch := bench.state.batches.get(token)) and batch.phase == "open":
                 # A preview must not end the batches of the full run that it interrupts.
-                unwanted = self._is_past_fallback() if _is_wanted(batch) else not bench.plan.partial
+                unwanted = bench.is_past_fallback if is_wanted(batch) else not bench.plan.partial
                 collecting.follow(bench, batch, cancel=batch.cancelled or unwanted)
 
-    def _is_past_fallback(self) -> bool:
-        fallback_at = self._bench.run.fallback_at
-        return fallback_at is not None and self._bench.clock.now() >= fallback_at
+    def _account_fault(self) -> str | None:
+        return next((batch.fatal for batch in self._bench.state.batches.values() if batch.fatal and batch.rows), None)
 
-    def _awaited(self) -> list[Batch]:
-        return [batch for batch in self._bench.state.in_flight if _is_wanted(batch) or not self._bench.plan.partial]
-
-    def _send(self, claim: Claim, progressed_at: float) -> Wait | bool:
-        """Send what fits. Gives what to wait for, True to look again at once, or False when nothing is left."""
+    def _is_all_settled(self) -> bool:
+        """Whether only publishing is left. A run that may send no more fails here, once nothing is open."""
         bench = self._bench
-        for turn in range(_BATCHES_BETWEEN_LOOKS):
-            state = self._require_mine(claim)
-            if state.run.phase != "open":
-                break
-            rows = backlog(state, bench.options.max_attempts).rows
-            fatal = next((batch.fatal for batch in state.batches.values() if batch.fatal and batch.rows), None)
-            if not self._awaited():
-                if state.run.stopped:
-                    raise BatchError(state.run.stopped, "stopped")
-                if fatal:
-                    self._stop(OutOfCreditError(_account_fault(fatal)))
-                if not len(rows):
-                    return False
-            if not turn:
-                self._require_progress(progressed_at)
-            if state.run.stopped or fatal or not len(rows):
-                return self._wait("Waiting for the provider", progressed_at)
-            if wait := self._send_one(rows, progressed_at):
-                return wait
-        return True
+        if bench.awaited:
+            return False
+        if bench.run.stopped:
+            raise BatchError(bench.run.stopped, "stopped")
+        if fault := self._account_fault():
+            self._stop(
+                OutOfCreditError(
+                    f"The provider stopped taking requests: {fault.rstrip('.')}. Paid answers are kept. Mend that, "
+                    "then clear the task or run again, to pay only for the rest."
+                )
+            )
+        return not bench.backlog
 
-    def _send_one(self, rows: Rows, progressed_at: float) -> Wait | None:
+    def _send(self, patience: Patience) -> Wait | None:
+        """Send one batch or one slice of direct calls, or say what has to be waited for."""
         bench = self._bench
-        if bench.options.tier == "standard" or self._is_past_fallback():
-            if self._awaited():
-                return self._wait("Waiting for open work before calling directly", progressed_at)
-            self._on_progress(self._wait("Calling the model directly", progressed_at).progress())
-            load = direct.send_directly(bench, rows)
+        patience.require_time_left()
+        if bench.run.stopped or self._account_fault() or not bench.backlog:
+            return patience.wait("Waiting for the provider")
+        if bench.options.tier == "standard" or bench.is_past_fallback:
+            if bench.awaited:
+                return patience.wait("Waiting for open work before calling directly")
+            self._on_progress(patience.wait("Calling the model directly").progress())
+            load = direct.send_directly(bench)
         else:
             queue = queue_room(bench.state, bench.options)
             if bench.clock.now() < queue.closed_until:
-                return self._wait("Waiting for room in the provider's queue", progressed_at, until=queue.closed_until)
-            self._on_progress(self._wait("Sending", progressed_at).progress())
-            load = sending.send_batch(bench, rows, queue)
+                return patience.wait("Waiting for room in the provider's queue", until=queue.closed_until)
+            self._on_progress(patience.wait("Sending").progress())
+            load = sending.send_batch(bench, queue)
         if load:
             return None
         if load.short_of != "money":
-            return self._wait("Waiting for room in the provider's queue", progressed_at)
+            return patience.wait("Waiting for room in the provider's queue")
+        self._require_room_in_time(load.next_hold)
+        return patience.wait("Waiting for room in the budget", soon=bench.live.shared_budget is not None)
+
+    def _require_room_in_time(self, hold: Amount) -> None:
+        """Stop if the next request would not fit even once every open batch, ours or another run's, has settled."""
+        bench = self._bench
         room = bench.budget().room()
-        if not bench.state.in_flight and any(
-            need > most for need, most in zip(load.next_hold, room.later, strict=True)
-        ):
+        if not bench.state.in_flight and (hold.pico > room.later.pico or hold.tokens > room.later.tokens):
             self._stop(
                 BudgetError(
-                    f"{len(rows):,} rows are still unanswered, and the worst case of the next one does not fit "
-                    f"{room.figures}. Paid answers are kept. Raise the cap, or lower max_output_tokens, then clear "
-                    "the task that submits, or run again, to pay only for the rest."
+                    f"{len(bench.backlog):,} rows are still unanswered, and the worst case of the next one does not "
+                    f"fit {room.figures}. Paid answers are kept. Raise the cap, or lower max_output_tokens, then "
+                    "clear the task that submits, or run again, to pay only for the rest."
                 )
             )
-        return self._wait("Waiting for room in the budget", progressed_at, soon=bench.live.shared_budget is not None)
 
     def _stop(self, error: BatchError) -> None:
         self._journal.change_run(stopped=str(error))
         raise error
-
-    def _last_progress(self, progressed_at: float) -> float:
-        return max([progressed_at, *(batch.ended_at or 0 for batch in self._bench.state.accepted)])
-
-    def _deadline(self, progressed_at: float) -> float:
-        # A batch counts as progress only while it stands: the provider may yet refuse it for a full queue.
-        sent = (batch.sent_at for batch in self._bench.state.accepted)
-        return max([self._last_progress(progressed_at), *sent]) + self._bench.options.wait_timeout
-
-    def _require_progress(self, progressed_at: float, detail: str = "") -> None:
-        bench = self._bench
-        if bench.clock.now() >= self._deadline(progressed_at):
-            ids = ", ".join(batch.batch_id or "one that is being looked for" for batch in bench.state.in_flight[:5])
-            cause = f"Open batches ({ids}) are left running" if ids else "The provider's queue or a budget stayed full"
-            raise BatchError(
-                f"The run for {bench.output.url} made no progress for wait_timeout ({bench.options.wait_timeout:,.0f} "
-                f"seconds). {cause}. The next try carries on from here, and pays for nothing twice.{detail}",
-                "timeout",
-            )
-
-    def _wait(self, reason: str, progressed_at: float, *, until: float | None = None, soon: bool = False) -> Wait:
-        bench, options, awaited = self._bench, self._bench.options, self._awaited()
-        ids = [batch.batch_id for batch in awaited if batch.batch_id]
-        if len(ids) < len(awaited):
-            reason = "Looking for work whose outcome is not known"
-        times = [until, None if self._is_past_fallback() else bench.run.fallback_at]
-        if soon or len(ids) < len(awaited) or not (ids or until):
-            times.append(bench.clock.now() + options.poll_interval)
-        total = len(unpack(bench.run.todo))
-        left = len(backlog(bench.state, options.max_attempts).rows) + sum(batch.count for batch in awaited)
-        return Wait(
-            model=options.model,
-            batch_ids=ids,
-            interval=options.poll_interval,
-            until=min((time for time in times if time is not None), default=None),
-            progressed_at=self._last_progress(progressed_at),
-            stall_seconds=self._deadline(progressed_at) - self._last_progress(progressed_at),
-            reason=reason,
-            rows_total=total,
-            rows_done=max(0, total - left),
-            spent_usd=bench.state.bill.usd,
-        )
-
-
-def _is_wanted(batch: Batch) -> bool:
-    return bool((unpack(batch.rows) >= 0).any())
-
-
-def _account_fault(message: str) -> str:
-    return (
-        f"The provider stopped taking requests: {message.rstrip('.')}. Paid answers are kept. Mend that, then clear "
-        "the task or run again, to pay only for the rest."
-    )

@@ -1,39 +1,14 @@
-"""What is left to send, and how much of it the provider's queue will take. All of it follows from the journal."""
+"""How much the provider's queue will take, and when. It follows from the journal, so every worker agrees."""
 
 import math
 import zlib
 from typing import NamedTuple
 
-import numpy as np
-
 from deuz_airflow.table.options import StoredOptions
-from deuz_airflow.table.packing import Rows, unpack
 from deuz_airflow.table.state import Batch, State
 
 _LONGEST_BACKOFF = 30
 """In poll intervals."""
-
-
-class Backlog(NamedTuple):
-    rows: Rows
-    """Wanted, not answered, not in flight, and with attempts left. In order."""
-    unsent: int
-    """How many of them have never been sent."""
-
-
-def backlog(state: State, max_attempts: int) -> Backlog:
-    # One place more than there are rows, where a batch's -1 entries land.
-    wanted = np.zeros(state.run.plan.rows + 1, bool)
-    attempts = np.zeros(len(wanted), np.uint8)
-    wanted[unpack(state.run.todo)] = True
-    for batch in state.batches.values():
-        if batch.phase != "void" and batch.rows:
-            rows = unpack(batch.rows)
-            wanted[rows] = False
-            wanted[rows[unpack(batch.again)]] = True
-            attempts[np.delete(rows, unpack(batch.spared))] += 1
-    rows = np.flatnonzero(wanted[:-1] & (attempts[:-1] < max_attempts)).astype(np.int32)
-    return Backlog(rows, int((attempts[rows] == 0).sum()))
 
 
 class Queue(NamedTuple):

@@ -122,12 +122,14 @@ def claim(bench: Workbench, load: Load, *, upload_id: str | None = None, refusal
     return batch
 
 
-def send_batch(bench: Workbench, rows: Rows, queue: Queue) -> Load:
-    """Send as many of the rows as fit. An empty load means that none did."""
+def send_batch(bench: Workbench, queue: Queue) -> Load:
+    """Send as much of the backlog as fits. An empty load means that nothing did."""
     options = bench.options
     gateway = bench.gateway(options.model)
     host = gateway.model.host
-    load = Load(new_token(), "batch", rows[: min(options.batch_size or host.max_requests, host.max_requests)])
+    load = Load(
+        new_token(), "batch", bench.backlog.first(min(options.batch_size or host.max_requests, host.max_requests))
+    )
     with Spool(options.model) as spool:
 
         def encode(first: int, contents: Sequence[Content], own: Sequence[str | None] | None) -> list[bytes]:
@@ -177,7 +179,8 @@ def void(bench: Workbench, batch: Batch, **details: object) -> None:
     """Record that nothing of a batch ran, which frees its rows and its hold."""
     details |= {"phase": "void", "rows": b"", "ended_at": bench.clock.now()}
     if bench.journal.amend(batch.token, lambda now: now.phase == batch.phase, None, **details):
-        bench.square_holds()
+        # Also where nothing is held yet, so that a stalled writer cannot reserve it later.
+        bench.budget().release(batch.token)
         tidy(bench, batch)
 
 

@@ -12,6 +12,7 @@ from deuz_airflow.core.records import Amount
 from deuz_airflow.core.schemas.output import OutputSchema
 from deuz_airflow.core.stores.base import BudgetStore
 from deuz_airflow.core.writer import RequestWriter
+from deuz_airflow.table.backlog import Backlog, is_wanted
 from deuz_airflow.table.environment import Environment, PathArgument
 from deuz_airflow.table.fields import FieldColumns
 from deuz_airflow.table.folder import StateFolder
@@ -19,7 +20,7 @@ from deuz_airflow.table.journal import Journal
 from deuz_airflow.table.keys import fingerprint
 from deuz_airflow.table.options import LiveOptions, StoredOptions
 from deuz_airflow.table.snapshot import Snapshot
-from deuz_airflow.table.state import Plan, Run, State, Tier
+from deuz_airflow.table.state import Batch, Plan, Run, State, Tier
 
 _read_options = lru_cache(maxsize=8)(StoredOptions.model_validate_json)
 
@@ -35,6 +36,7 @@ class Workbench:
         self._gateways: dict[str, Gateway] = {}
         self._open = ExitStack()
         self._snapshot: Snapshot | None = None
+        self._backlog: Backlog | None = None
         self._writer: tuple[str, RequestWriter] | None = None
 
     def __enter__(self) -> Self:
@@ -97,6 +99,21 @@ class Workbench:
     @snapshot.setter
     def snapshot(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
+
+    @property
+    def backlog(self) -> Backlog:
+        if self._backlog is None or self._backlog.run != self.run:
+            self._backlog = Backlog(self.run, self.options.max_attempts)
+        return self._backlog.catch_up(self.state)
+
+    @property
+    def is_past_fallback(self) -> bool:
+        return self.run.fallback_at is not None and self.clock.now() >= self.run.fallback_at
+
+    @property
+    def awaited(self) -> list[Batch]:
+        """What must end before the output is published. A preview leaves the full run's other batches alone."""
+        return [batch for batch in self.state.in_flight if not self.plan.partial or is_wanted(batch)]
 
     @property
     def writer(self) -> RequestWriter:

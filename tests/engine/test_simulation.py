@@ -14,6 +14,10 @@ def test_a_batch_that_another_worker_cancels_while_this_one_looks_at_it_is_resen
     assert play([2341])["direct"]
 
 
+def test_a_writer_that_stalled_before_its_hold_cannot_reserve_it_afterwards():
+    assert play([4563])["stall"]
+
+
 def test_the_simulation_catches_a_double_bill_when_intents_are_forgotten():
     with pytest.raises(AssertionError, match="billed twice"):
         play(range(300), forget_intents=True)
