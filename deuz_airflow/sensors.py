@@ -9,9 +9,9 @@ from typing import Any
 from airflow.sdk import BaseSensorOperator, Context
 from airflow.sdk.exceptions import AirflowSensorTimeout
 
-from deuz_airflow.core.errors import NotFoundError
 from deuz_airflow.table.waiting import Wait
 from deuz_airflow.tasks.handle import RunHandle, sparing_retries
+from deuz_airflow.tasks.stepping import still_open
 from deuz_airflow.ui.link import BatchesLink
 
 
@@ -85,12 +85,4 @@ class DeuzBatchSensor(BaseSensorOperator):
 
         with run.workbench() as bench:
             wait = Engine(bench).look(run.claim)
-            if wait is None:
-                return None
-            try:
-                watched = bench.gateway(wait.model).watch(**replace(wait, until=time.time()).watch_arguments())
-            except NotFoundError as error:
-                self.log.warning("The collect task has to look into this: %s", error)
-                return None
-        self.log.info("%s", wait.progress(watched.statuses))
-        return None if watched.reason == "ended" else wait
+            return wait if wait and still_open(wait, bench, lambda line: self.log.info("%s", line)) else None

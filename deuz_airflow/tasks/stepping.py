@@ -1,18 +1,32 @@
 """Takes a run's steps on a worker, and defers between them."""
 
 import time
+from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from airflow.sdk import BaseOperator, Context
 
+from deuz_airflow.core.errors import NotFoundError
 from deuz_airflow.table.options import LiveOptions
-from deuz_airflow.table.waiting import ProgressLog, Wait
+from deuz_airflow.table.waiting import Progress, ProgressLog, Wait
 from deuz_airflow.tasks.handle import RunHandle, sparing_retries
 from deuz_airflow.ui.link import BatchesLink
 
 if TYPE_CHECKING:
     from deuz_airflow.table.workbench import Workbench
     from deuz_airflow.tasks.lineage import Lineage
+
+
+def still_open(wait: Wait, bench: "Workbench", report: Callable[[Progress], object]) -> bool:
+    """Look once at what a run waits for."""
+    try:
+        watched = bench.gateway(wait.model).watch(**replace(wait, until=time.time()).watch_arguments())
+    except NotFoundError:
+        # The next step meets the same error, and knows what it means.
+        return False
+    report(wait.progress(watched.statuses))
+    return watched.reason != "ended"
 
 
 class SteppingOperator(BaseOperator):
@@ -52,10 +66,11 @@ class SteppingOperator(BaseOperator):
                 outcome = engine.step(run.claim, progressed_at, self.goal)
             if not isinstance(outcome, Wait):
                 break
-            if self.deferrable:
-                report(outcome.progress())
+            if not self.deferrable:
+                progressed_at = sleep_through(outcome, bench, report)
+            # A deferral costs a new process, and one that ends at once can race with the exit of this one.
+            elif still_open(outcome, bench, report):
                 defer_for(self, run.deuz_conn_id, outcome, run=run.as_json())
-            progressed_at = sleep_through(outcome, bench, report)
         if outcome is None or self.goal == "sent":
             self._lineage = Lineage.of(bench, None)
             return run.as_json()

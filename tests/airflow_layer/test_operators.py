@@ -131,7 +131,7 @@ def test_object_store_paths_keep_their_connection(run_dag, sim, connect, bucket)
     connect("lake", "aws", login="dummy", password="dummy", extra={"endpoint_url": bucket.endpoint})
     bucket.put("in/notes.csv", b"text\nhello\n")
     root = f"s3://lake@{bucket.name}"
-    release_after(sim, 2)
+    release_after(sim, 3)
     with new_dag(default_args=QUICK) as dag:
         DeuzBatchOperator(task_id="t", **job(f"{root}/out/o.parquet", source=ObjectStoragePath(root) / "{{ 'in' }}"))
     assert run_dag(dag).succeeded().xcom("t")["output_path"] == f"{root}/out/o.parquet"
