@@ -8,6 +8,7 @@ from airflow.sdk import BaseOperator, Context
 
 from deuz_airflow.table.options import LiveOptions
 from deuz_airflow.tasks.handle import RUN_KEY, RunHandle, sparing_retries
+from deuz_airflow.tasks.marker import read_marker, write_marker
 from deuz_airflow.tasks.options import TableOperator, takes_options
 from deuz_airflow.tasks.stepping import SteppingOperator
 
@@ -24,16 +25,13 @@ class DeuzBatchOperator(SteppingOperator, TableOperator):
     def execute(self, context: Context) -> dict[str, Any]:
         from deuz_airflow.table.engine import Engine
 
-        ti, store = context["ti"], context["task_state_store"]
-        begun: Any = store.get(RUN_KEY)
-        earlier = RunHandle.read(begun) if begun else None
-        # A clear raises max_tries, and a retry does not.
-        is_retry = earlier is not None and begun["max_tries"] == ti.max_tries
+        ti = context["ti"]
         with sparing_retries():
             options = self.table_options(context)
             run = RunHandle(
                 options.output_path, self.deuz_conn_id, ti.dag_id, ti.task_id, _index(ti), ti.run_id, str(ti.id)
             )
+            earlier, is_retry = read_marker(context, run) or (None, False)
             if earlier and is_retry:
                 # Its own output, even if the template gives another one by now.
                 run = replace(run, output_path=earlier.output_path, attempt=earlier.attempt)
@@ -44,7 +42,7 @@ class DeuzBatchOperator(SteppingOperator, TableOperator):
                 was_here = earlier is not None and earlier.output_path == run.output_path
                 must_exist = is_retry or (was_here and not options.fresh)
                 Engine(bench, self.progress_log()).begin(options, run.claim, must_exist=must_exist)
-                store.set(RUN_KEY, run.as_json() | {"max_tries": ti.max_tries})
+                write_marker(context, run)
                 return self.advance(context, bench, run)
 
 

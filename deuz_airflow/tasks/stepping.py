@@ -11,6 +11,7 @@ from deuz_airflow.core.errors import NotFoundError
 from deuz_airflow.table.options import LiveOptions
 from deuz_airflow.table.waiting import Progress, ProgressLog, Wait
 from deuz_airflow.tasks.handle import RunHandle, sparing_retries
+from deuz_airflow.tasks.marker import drop_copy
 from deuz_airflow.ui.link import BatchesLink
 
 if TYPE_CHECKING:
@@ -75,6 +76,7 @@ class SteppingOperator(BaseOperator):
             self._lineage = Lineage.of(bench, None)
             return run.as_json()
         self._lineage = Lineage.of(bench, outcome.output_path)
+        drop_copy(run)
         return reporting.announce(self, context, outcome)
 
     def progress_log(self) -> ProgressLog:

@@ -104,7 +104,7 @@ def test_the_sensor_defers_and_outlives_its_triggerer_and_a_clear(airflow, sim, 
     assert {"label", "llm_cost_usd"} <= {field["name"] for field in lineage["outputs"][0]["facets"]["schema"]["fields"]}
 
 
-def test_a_clear_reads_the_source_again_and_keeps_the_open_batch(airflow, sim, tmp_path):
+def test_a_clear_reads_the_source_again_and_keeps_the_open_batch_or_stops_if_it_cannot_see_it(airflow, sim, tmp_path):
     connection = {"connection_id": "stored", "conn_type": "deuz", "host": sim.url, "password": sim.api_key}
     assert airflow.call("POST", "/connections/test", connection | dict.fromkeys(["extra", "login", "port", "schema"]))[
         "status"
@@ -115,6 +115,13 @@ def test_a_clear_reads_the_source_again_and_keeps_the_open_batch(airflow, sim, t
     run = airflow.trigger("one_task", table_conf(tmp_path, range(3)))
     run.until("label", "deferred")
     assert run.xcom("label", "deuz_run")["output_path"] == str(tmp_path / "labels.parquet")
+    # As on a worker with a disk of its own. The clear empties the task's state store, and still nothing is sent.
+    (tmp_path / "_deuz").rename(tmp_path / "elsewhere")
+    run.clear("label")
+    assert run.finish() == "failed"
+    assert "storage that all workers share" in run.log("label")
+    (tmp_path / "elsewhere").rename(tmp_path / "_deuz")
+
     table_conf(tmp_path, range(5))
     run.clear("label")
     airflow.until(lambda: len(sim.requests) > before + 3, "the new rows to be sent")
@@ -122,6 +129,7 @@ def test_a_clear_reads_the_source_again_and_keeps_the_open_batch(airflow, sim, t
     assert run.finish() == "success"
     assert column(tmp_path / "labels.parquet", "ticket_id") == list(range(5))
     assert len(sim.requests) == before + 5
+    assert airflow.call("GET", "/variables")["variables"] == []
 
 
 def test_clearing_only_the_collect_task_resends_the_failed_rows(airflow, sim, tmp_path):

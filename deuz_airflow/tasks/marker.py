@@ -1,0 +1,47 @@
+"""What a task remembers of having begun a run, so that a later try can tell a lost state folder from none.
+
+It lives in the task's state store. Airflow 3.4 empties that when one task is cleared, so for an output on local disk,
+which the next worker may not see, a Variable holds a copy until the output is published.
+"""
+
+from hashlib import sha256
+from typing import NamedTuple
+
+from airflow.sdk import Context, Variable
+
+from deuz_airflow.tasks.handle import RUN_KEY, RunHandle
+
+
+class Marker(NamedTuple):
+    run: RunHandle
+    is_retry: bool
+    """Otherwise the task has been cleared since."""
+
+
+def read_marker(context: Context, run: RunHandle) -> Marker | None:
+    ti = context["ti"]
+    stored = context["task_state_store"].get(RUN_KEY)
+    if stored is None and ti.try_number > 1:
+        stored = Variable.get(_variable(run), None, deserialize_json=True)
+    # A clear raises max_tries, and a retry does not.
+    return Marker(RunHandle.read(stored), stored["max_tries"] == ti.max_tries) if isinstance(stored, dict) else None
+
+
+def write_marker(context: Context, run: RunHandle) -> None:
+    stored = run.as_json() | {"max_tries": context["ti"].max_tries}
+    context["task_state_store"].set(RUN_KEY, stored)
+    if _is_local(run):
+        Variable.set(_variable(run), stored, "An unfinished deuz run. It goes when published.", serialize_json=True)
+
+
+def drop_copy(run: RunHandle) -> None:
+    if _is_local(run):
+        Variable.delete(_variable(run))
+
+
+def _is_local(run: RunHandle) -> bool:
+    return "://" not in run.output_path
+
+
+def _variable(run: RunHandle) -> str:
+    return f"{RUN_KEY}_{sha256(f'{run.claim.owner}/{run.run_id}'.encode()).hexdigest()[:16]}"
