@@ -34,8 +34,6 @@ class StateFolder:
     def __init__(self, output: Location) -> None:
         if not output.name.endswith(SUFFIX) or output.name == SUFFIX:
             raise BatchError(f"output_path is one Parquet file, so it must end in {SUFFIX}. It is {output.url}.")
-        if not output.url.isprintable():
-            raise BatchError(f"output_path {output.url!r} holds a control character, such as a line end. Remove it.")
         self.output = output
         self.fs = output.fs
         # Without the suffix, so that a glob for *.parquet matches neither the files nor their folder.

@@ -31,6 +31,8 @@ class Workbench:
         self.clock = environment.clock
         self.live = live or LiveOptions.check({})
         self.output = environment.locate(output_path)
+        if not self.output.url.isprintable():
+            raise BatchError(f"output_path {self.output.url!r} holds a control character or a line end. Remove it.")
         self.folder = StateFolder(self.output)
         self.journal = Journal(self.folder)
         self._gateways: dict[str, Gateway] = {}

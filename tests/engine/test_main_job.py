@@ -86,6 +86,7 @@ def test_answers_larger_than_one_chunk_stay_with_their_rows(job):
         ({"budget": 5}, "`budget` is not an option.*budget_usd"),
         ({"budget_usd": -1}, "budget_usd.*greater than or equal to 0"),
         ({"fallback_at": 3600}, "fallback_at.*timedelta"),
+        ({"output_path": "labels\n.parquet"}, "control character"),
         ({"output_path": "labels.csv"}, r"must end in \.parquet"),
         ({"source": [{"text": "a", "Label": 1}], "output_schema": Ticket}, "two columns named 'label'.*`keep`"),
         ({"source": [{"text": "a", "llm_text": 1}]}, "two columns named 'llm_text'.*column_prefix"),
