@@ -24,6 +24,8 @@ async def measure(batch_id):
         wait = Wait(MODEL, [batch_id], 60, now, now, 3600, "Waiting", 1, 0, 0)
         return [event async for event in DeuzBatchTrigger("deuz_default", asdict(wait)).run()]
 
+    # As Airflow 3.4's triggerer does with what it has loaded, before it starts its event loop.
+    gc.freeze()
     await look_once()
     collections = []
     gc.callbacks.append(lambda *_: collections.append(time.perf_counter()))
