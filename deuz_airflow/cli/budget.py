@@ -14,7 +14,8 @@ from deuz_airflow.core.limits import without_secrets
 from deuz_airflow.core.records import Amount
 from deuz_airflow.core.stores.base import BudgetStore, OpenReservation
 from deuz_airflow.core.stores.sql import SqlBudgetStore
-from deuz_airflow.report.text import counted, moment, money
+from deuz_airflow.core.words import counted
+from deuz_airflow.report.text import moment, money
 
 
 def command(

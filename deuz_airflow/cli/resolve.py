@@ -10,7 +10,8 @@ from deuz_airflow.cli.console import AsJson, BaseUrl, note, outcome, print_json,
 from deuz_airflow.cli.places import Output, ShellEnvironment, load_run
 from deuz_airflow.cli.status import show_batches
 from deuz_airflow.core.errors import BatchError
-from deuz_airflow.report.text import counted, money
+from deuz_airflow.core.words import counted
+from deuz_airflow.report.text import money
 from deuz_airflow.report.views import BatchView, OutputView
 from deuz_airflow.table.repair import abandon_batch, attach_batch
 

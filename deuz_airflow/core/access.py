@@ -14,6 +14,7 @@ _KEY_HEADERS = ("authorization", "api-key", "x-api-key", "x-goog-api-key")
 _ACCOUNT_HEADERS = (*_KEY_HEADERS, "openai-organization", "openai-project", "anthropic-workspace-id")
 _SECRET_HEADER = re.compile(r"auth|key|token|secret|cookie|password")
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_SIMULATOR_KEY = "simulated-key"
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 # Local servers take any key, and blanking a key such as "x" would garble every message.
 _SHORTEST_SECRET = 6
@@ -38,6 +39,7 @@ class Access:
             api_key = _checked_value("The API key", api_key)
             self.headers[host.key_header] = f"Bearer {api_key}" if host.key_header == "authorization" else api_key
         self.has_key = has_key or bool(api_key)
+        self.is_simulated = bool(api_key and api_key.startswith(_SIMULATOR_KEY))
 
     @cached_property
     def key_id(self) -> str:

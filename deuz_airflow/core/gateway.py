@@ -87,6 +87,11 @@ class Gateway:
         self._http.close()
 
     @property
+    def is_simulated(self) -> bool:
+        """Whether the key is one that only our simulator takes."""
+        return self._access.is_simulated
+
+    @property
     def key_id(self) -> str:
         """A one-way fingerprint of the key and the account headers."""
         return self._access.key_id

@@ -10,6 +10,7 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from deuz_airflow.core.words import counted
 from deuz_airflow.report import charts, text
 from deuz_airflow.report.views import URGENCY, BatchView, Report
 
@@ -99,7 +100,7 @@ def _notices(report: Report, folder: str) -> list[Notice]:
 
 
 def _some_of(names: list[str]) -> str:
-    return names[0] if len(names) == 1 else text.counted(len(names), "output")
+    return names[0] if len(names) == 1 else counted(len(names), "output")
 
 
 def _batch_tone(batch: BatchView) -> str:
@@ -153,7 +154,7 @@ _templates = Environment(
 )
 _templates.globals.update(policy=_POLICY, most=_MOST, percent=_percent)
 _templates.filters.update(
-    {function.__name__: function for function in (text.money, text.moment, text.duration, text.counts, text.counted)},
+    {function.__name__: function for function in (text.money, text.moment, text.duration, text.counts, counted)},
     cut=text.one_line,
     number="{:,}".format,
     tone=lambda name: _TONES.get(name, "idle"),

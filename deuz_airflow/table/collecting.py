@@ -14,6 +14,7 @@ from deuz_airflow.core.errors import BatchError, NotFoundError
 from deuz_airflow.core.money import dollars
 from deuz_airflow.core.records import ZERO, Amount
 from deuz_airflow.core.replies import STRAY, Reply
+from deuz_airflow.core.words import counted
 from deuz_airflow.table.answers import from_replies, is_paid, write_answers
 from deuz_airflow.table.chunks import open_chunks
 from deuz_airflow.table.matching import Judge
@@ -38,12 +39,13 @@ def look_for(bench: Workbench, batch: Batch) -> None:
         attach(bench, batch, search.found.id)
     elif gateway.key_id != batch.key_id:
         raise BatchError(
-            f"A batch of {batch.count:,} rows may have been made under another API key, and this key does not list "
-            f"it. Nothing is sent again. Go back to the earlier key, or use `deuz resolve {bench.output.url}`.",
+            f"A batch of {counted(batch.count, 'row')} may have been made under another API key, and this key does "
+            "not list it. Nothing is sent again. Go back to the earlier key, or use "
+            f"`deuz resolve {bench.output.url}`.",
             "stopped",
         )
     elif not search.undecided and asked_at > batch.sent_at + CALL_STARTS_WITHIN + GRACE_SECONDS:
-        log.info("The provider never made the batch of %s rows, so they are sent again.", f"{batch.count:,}")
+        log.info("The provider never made the batch of %s, so it is sent again.", counted(batch.count, "row"))
         void(bench, batch)
     elif search.foreign:
         bench.journal.amend(batch.token, lambda now: now.phase == "intent", foreign=[*batch.foreign, *search.foreign])
@@ -78,7 +80,9 @@ def _can_never_fit(batch: Batch, status: BatchStatus) -> bool:
 
 def _close(bench: Workbench, batch: Batch, status: BatchStatus) -> None:
     if status.queue_full and not _can_never_fit(batch, status):
-        log.info("The provider's queue was full, so the %s rows of batch %s wait.", f"{batch.count:,}", status.id)
+        log.info(
+            "The provider's queue was full, so the batch of %s (%s) waits.", counted(batch.count, "row"), status.id
+        )
         void(bench, batch, queue_full=True, queue_limit=status.queue_limit, provider_state=status.provider_state)
     else:
         replies = bench.gateway(batch.model).replies(status, batch.token, batch.count, priced_at=batch.sent_at)

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from deuz_airflow.core.errors import BatchError, BudgetError, OutOfCreditError, RateLimitError
 from deuz_airflow.core.records import Amount
+from deuz_airflow.core.words import counted
 from deuz_airflow.table import collecting, direct, ownership, planning, publishing, sending
 from deuz_airflow.table.backlog import is_wanted
 from deuz_airflow.table.journal import RESTORE_OR_RESET, OvertakenError
@@ -123,8 +124,10 @@ class Engine:
             publishing.finish_publishing(self._bench)
 
     def _require_free(self, claim: Claim, options: TableOptions) -> None:
-        state, output = self._bench.state if self._journal.exists else None, self._bench.output
-        ownership.require_free(claim, options, state, read_own_footer(output), output.url)
+        bench = self._bench
+        state, footer = bench.state if self._journal.exists else None, read_own_footer(bench.output)
+        ownership.require_same_world(bench.gateway(options.model).is_simulated, state, footer, bench.folder)
+        ownership.require_free(claim, options, state, footer, bench.output.url)
 
     def _adopt(self, snapshot: Snapshot, options: TableOptions, claim: Claim | None) -> Claim:
         bench, now = self._bench, self._bench.clock.now()
@@ -145,7 +148,7 @@ class Engine:
         bench.folder.delete(before.files - state.files if before else ())
         for warning in (*snapshot.plan.warnings, *state.run.notes):
             log.warning("%s", warning)
-        log.info("Planned %s rows, of which %s need a request.", f"{snapshot.plan.rows:,}", f"{bench.backlog.total:,}")
+        log.info("Planned %s, with %s to send.", counted(snapshot.plan.rows, "row"), f"{bench.backlog.total:,}")
         return claim
 
     def _require_mine(self, claim: Claim, *, working: bool = True) -> State:

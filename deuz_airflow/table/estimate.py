@@ -126,7 +126,8 @@ def _measure(reading: Reading, chunk: Chunk) -> np.ndarray:
 
 def _match(bench: Workbench, reading: Reading, index: Index, footer: Footer | None) -> Matching:
     options = reading.options
-    matching = Matching(bench, index, Judge(options, reading.writer.max_output_tokens, bench.fields))
+    # With no key to go by, take it that the run goes where the earlier ones went.
+    matching = Matching(bench, index, Judge(options, reading.writer.max_output_tokens, bench.fields), simulated=True)
     if not options.fresh:
         bench.journal.refresh()
         if footer:

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from deuz_airflow.core.hosts import parse_model
 from deuz_airflow.core.money import dollars, to_usd
 from deuz_airflow.core.replies import Status
+from deuz_airflow.core.words import counted
 from deuz_airflow.table.answers import as_columns, has_status, is_paid, texts_to_check
 from deuz_airflow.table.assembling import Assembly
 from deuz_airflow.table.chunks import open_chunks, read_chunks
@@ -154,7 +155,7 @@ class Finisher:
         if stray := self._bench.state.bill.stray_pico:
             yield f"{dollars(to_usd(stray))} of the spend is for result lines that belong to no row."
         if too_large := int((self._index.kind == TOO_LARGE).sum()):
-            yield f"{too_large:,} rows are too large for the provider, and were not sent."
+            yield f"{counted(too_large, 'row was', 'rows were')} too large for the provider to be sent."
         if 0 < self._statuses["skipped"] == len(self._index):
             yield "Every row was skipped, because the cells that the prompt uses are all empty."
 

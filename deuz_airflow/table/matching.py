@@ -39,10 +39,11 @@ class Judge:
 class Matching:
     """Starts with every leading row wanted, and crosses rows off as answers are shown to it."""
 
-    def __init__(self, bench: Workbench, index: Index, judge: Judge) -> None:
+    def __init__(self, bench: Workbench, index: Index, judge: Judge, *, simulated: bool) -> None:
         self._bench = bench
         self._index = index
         self._judge = judge
+        self._simulated = simulated
         self.wanted = index.leads()
         self.warnings: list[str] = []
 
@@ -82,7 +83,7 @@ class Matching:
             where, found = self._bench.environment.locate(place), False
             for location, footer in find_outputs(where):
                 found = True
-                if location.path != self._bench.output.path:
+                if location.path != self._bench.output.path and (self._simulated or not footer.simulated):
                     yield from read_back(location, footer)
             if not found:
                 self.warnings.append(f"reuse_from finds no output of ours at {where.url}, so it saves nothing.")

@@ -30,6 +30,7 @@ class Footer(Struct, frozen=True):
     prefix: str
     shares_answers: bool
     partial: bool
+    simulated: bool
     shape: dict[str, str]
     caps: bytes
     """The output cap of each truncated row, in order, packed."""

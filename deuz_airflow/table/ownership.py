@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from deuz_airflow.core.errors import BatchError
 from deuz_airflow.core.hosts import parse_model
+from deuz_airflow.table.folder import StateFolder
 from deuz_airflow.table.options import TableOptions
 from deuz_airflow.table.outputs import Footer
 from deuz_airflow.table.state import Claim, Header, PastRun, Plan, Run, State
@@ -55,6 +56,19 @@ def require_free(claim: Claim, options: TableOptions, state: State | None, foote
                 f"run finish, or end it with `deuz cancel {url}` and its key, then try again.",
                 "stopped",
             )
+
+
+def require_same_world(simulated: bool, state: State | None, footer: Footer | None, folder: StateFolder) -> None:
+    """The output is the cache, so after a rehearsal a real run would keep the made-up answers as its own."""
+    holds = [footer.simulated] if footer else []
+    holds += [state.run.plan.simulated] if state and (state.answers or state.in_flight) else []
+    if (not simulated) in holds:
+        held, key = ("real", "the simulator's") if simulated else ("simulated", "a real one")
+        mend = "" if simulated else f", or delete it and {folder.root.url}"
+        raise BatchError(
+            f"{folder.output.url} holds {held} answers, and this run's key is {key}. The two are never mixed. "
+            f"Choose another output_path{mend}."
+        )
 
 
 def inherit(state: State | None, claim: Claim, plan: Plan, now: float) -> State:

@@ -48,6 +48,7 @@ def take_snapshot(bench: Workbench, reading: Reading) -> Snapshot:
         chunk_starts=pack(reading.chunk_starts),
         partial=options.limit is not None,
         digest=index.digest,
+        simulated=bench.gateway(options.model).is_simulated,
         sources=[location.url for location in reading.source.files[:20]],
         warnings=warnings,
     )
@@ -85,7 +86,7 @@ def match(bench: Workbench, state: State, snapshot: Snapshot, options: StoredOpt
     if options.fresh != run.freshened:
         run, answers = replace(run, freshened=options.fresh), [replace(file, ignored=options.fresh) for file in answers]
 
-    matching = Matching(bench, snapshot.index, Judge(options, run.plan.cap, bench.fields))
+    matching = Matching(bench, snapshot.index, Judge(options, run.plan.cap, bench.fields), simulated=run.plan.simulated)
     matching.cross_off_files(answers)
     covered = {batch.token: matching.rows_of(batch) for batch in state.in_flight}
     in_flight = np.concatenate([np.empty(0, np.int32), *covered.values()])

@@ -79,6 +79,7 @@ def _stage(bench: Workbench, name: str, assembly: Assembly, finisher: Finisher) 
             prefix=options.column_prefix,
             shares_answers=options.shares_answers,
             partial=bench.plan.partial,
+            simulated=bench.plan.simulated,
             shape=bench.plan.shape,
             caps=pack(finisher.caps),
             enum_fields=enums,

@@ -11,6 +11,7 @@ from deuz_airflow.core.errors import BatchError, BudgetError, RateLimitError
 from deuz_airflow.core.money import dollars, to_usd
 from deuz_airflow.core.records import Amount
 from deuz_airflow.core.requests import Content
+from deuz_airflow.core.words import counted
 from deuz_airflow.core.writer import Spool, new_token
 from deuz_airflow.table.chunks import write_chunks
 from deuz_airflow.table.journal import OvertakenError
@@ -153,7 +154,11 @@ def _create(bench: Workbench, batch: Batch, spool: Spool) -> None:
     try:
         status = bench.gateway(batch.model).create(spool, batch.token, batch.upload_id)
     except RateLimitError as error:
-        log.info("The provider's queue is full, so %s rows wait: %s", f"{batch.count:,}", error.provider_message)
+        log.info(
+            "The provider's queue is full, so a batch of %s waits: %s",
+            counted(batch.count, "row"),
+            error.provider_message,
+        )
         void(bench, batch, queue_full=True, retry_after=error.retry_after or 0)
     except BatchError as error:
         if error.kind != "outcome-unknown":
@@ -163,7 +168,7 @@ def _create(bench: Workbench, batch: Batch, spool: Spool) -> None:
     else:
         attach(bench, batch, status.id)
         hold = dollars(to_usd(batch.hold_pico))
-        log.info("Sent %s rows as batch %s, holding at most %s.", f"{batch.count:,}", status.id, hold)
+        log.info("Sent %s as batch %s, holding at most %s.", counted(batch.count, "row"), status.id, hold)
 
 
 def attach(bench: Workbench, batch: Batch, batch_id: str) -> None:

@@ -147,6 +147,8 @@ class Plan(_Stored, frozen=True):
     """Made with a `limit`."""
     digest: str = ""
     """Of its requests, in order."""
+    simulated: bool = False
+    """Its answers are the simulator's."""
     sources: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 

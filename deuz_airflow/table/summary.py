@@ -5,6 +5,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from deuz_airflow.core.money import dollars
+from deuz_airflow.core.words import counted
 
 
 class ErrorCount(BaseModel):
@@ -65,6 +66,6 @@ class RunSummary(BaseModel):
 
     def __str__(self) -> str:
         return (
-            f"{self.rows:,} rows in {self.output_path}: {self.succeeded:,} succeeded, {self.failed:,} failed, "
+            f"{counted(self.rows, 'row')} in {self.output_path}: {self.succeeded:,} succeeded, {self.failed:,} failed, "
             f"{self.rows_reused:,} reused. This run spent {dollars(self.spent_usd)}."
         )

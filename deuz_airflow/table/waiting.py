@@ -50,6 +50,8 @@ class Progress:
     spent_usd: float | None
 
     def __str__(self) -> str:
+        if not self.rows_total:
+            return f"{self.phase}."
         return f"{self.phase}: {self.rows_done:,} of {self.rows_total:,} rows done, {dollars(self.spent_usd)} spent."
 
 

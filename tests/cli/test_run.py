@@ -161,7 +161,7 @@ def test_a_terminal_gets_a_live_bar_and_errors_as_text(sim, spawn):
     text = screen.decode()
     assert process.wait() == 0
     assert re.search(r"Sending.*━.*0/3 rows, \$0\.00 spent", text)
-    assert f"rows wait: {HOSTILE_SHOWN}" in text
+    assert f"waits: {HOSTILE_SHOWN}" in text
     assert f"4 failed: invalid_request_error: {HOSTILE_SHOWN}" in text
     assert not re.search("\x1b\\[2J|\x9b|\u202e", text)
 

@@ -29,7 +29,7 @@ def scored(job):
 def test_a_fresh_run_that_is_given_up_does_not_make_the_next_one_pay(job):
     job.run(ROWS)
     with pytest.raises(BatchError, match="key"):
-        job.run(ROWS, fresh=True, api_key="wrong")
+        job.run(ROWS, fresh=True, api_key="simulated-key-revoked")
     job.run(ROWS)
     job.assert_whole_and_paid_once(ROWS)
 
@@ -116,3 +116,14 @@ def test_an_estimate_takes_the_length_of_answers_from_the_earlier_output(job):
     job.sim.answer = lambda _: Answer("long", output_tokens=700)
     job.run(ROWS[:1] * 20)
     assert estimate_table(ROWS[:3], job.output, model=job.model, prompt="{{ row.text }}").output_tokens == 1400
+
+
+def test_a_rehearsal_on_the_simulator_is_never_taken_for_real_answers(job, tmp_path):
+    rehearsal_key = job.sim.api_key
+    job.run(ROWS)
+    job.sim.api_key = "stands-for-a-real-key"
+    with pytest.raises(BatchError, match=r"holds simulated answers.*delete it"):
+        job.run(ROWS)
+    assert job.run(ROWS, output_path=tmp_path / "real.parquet", reuse_from=tmp_path).rows_sent == 20
+    with pytest.raises(BatchError, match="holds real answers"):
+        job.run(ROWS, output_path=tmp_path / "real.parquet", api_key=rehearsal_key)
