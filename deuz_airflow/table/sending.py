@@ -131,20 +131,29 @@ def send_batch(bench: Workbench, queue: Queue) -> Load:
     load = Load(
         new_token(), "batch", bench.backlog.first(min(options.batch_size or host.max_requests, host.max_requests))
     )
+    load.short_of = _leaves_only_a_sliver(bench, queue)
+    if load.short_of:
+        return load
     with Spool(options.model) as spool:
 
         def encode(first: int, contents: Sequence[Content], own: Sequence[str | None] | None) -> list[bytes]:
             return bench.writer.lines(load.token, first, contents, own)
 
         fill(bench, load, encode, spool.add, max_bytes=host.max_bytes - spool.size, queue_tokens=queue.tokens)
-        if load.short_of and 10 * len(load) < max((batch.count for batch in bench.state.in_flight), default=0):
-            # A sliver is not worth a batch: an open one will soon make room for many more.
-            load.pico.clear()
         if load and (
             batch := claim(bench, load, upload_id=gateway.upload(spool, load.token), refusals=queue.refusals + 1)
         ):
             _create(bench, batch, spool)
     return load
+
+
+def _leaves_only_a_sliver(bench: Workbench, queue: Queue) -> str | None:
+    """A sliver is not worth a batch, or even a look at the rows, while an open batch will soon make far more room."""
+    in_flight = bench.state.in_flight
+    if any(10 * queue.tokens < batch.estimated_tokens for batch in in_flight):
+        return "queue"
+    money = bench.budget().room().now
+    return "money" if any(10 * money.pico < batch.hold_pico for batch in in_flight) else None
 
 
 def _create(bench: Workbench, batch: Batch, spool: Spool) -> None:

@@ -174,3 +174,16 @@ def test_a_later_run_takes_over_the_open_batches_and_the_earlier_one_fails_for_g
             run_as(job, monday, ROWS, on_progress)
         assert not caught.value.retryable
     job.assert_whole_and_paid_once(tickets(6))
+
+
+@pytest.mark.parametrize("options", [{}, {"max_enqueued_tokens": 500}, {"budget_usd": 0.03}])
+def test_a_step_with_nothing_to_do_reads_only_the_journal_and_writes_nothing(job, options):
+    calls = []
+    watch_store(lambda operation, path, _: calls.append((operation, path.split("/")[3:4])))
+    job.sim.stick()
+    with pytest.raises(Killed):
+        run_as(job, Claim("dag.task", "monday"), tickets(100), die_waiting, output_path=WATCHED, **options)
+    calls.clear()
+    with pytest.raises(Killed):
+        run_as(job, Claim("dag.task", "monday"), tickets(100), die_waiting, output_path=WATCHED, **options)
+    assert {(operation, *folder) for operation, folder in calls} == {("list", "journal"), ("read", "journal")}
