@@ -23,7 +23,7 @@ KEY_BYTES = 16
 KEY = pa.binary(KEY_BYTES)
 _NO_HASH = bytes(32)
 _NOT_SHAPING = {"max_output_tokens", "prompt_caching"}
-_LOOKUP_ROWS = 250_000
+_LOOKUP_ROWS = 60_000
 
 
 def canonical(value: Any) -> bytes:
@@ -85,15 +85,20 @@ def from_hex(hashes: pa.Array) -> bytes:
 
 
 def find(wanted: pa.Array, among: pa.Array) -> Rows:
-    """Where each wanted key first stands, or -1. Done in parts, since Arrow's hash table is five times the keys."""
+    """Where each wanted key first stands, or -1. Done in parts, so that the hash table stays in the CPU's cache."""
     found = np.full(len(wanted), -1, np.int32)
     parts = min(len(among) // _LOOKUP_ROWS + 1, 255)
-    wanted_part, among_part = ((_words(keys)[:, 0] % parts).astype(np.uint8) for keys in (wanted, among))
-    for part in range(parts):
-        asking, offered = np.flatnonzero(wanted_part == part), np.flatnonzero(among_part == part)
+    for asking, offered in zip(_partition(wanted, parts), _partition(among, parts), strict=True):
         places = pc.index_in(wanted.take(asking), value_set=among.take(offered)).fill_null(-1).to_numpy()
         found[asking[places >= 0]] = offered[places[places >= 0]]
     return found
+
+
+def _partition(keys: pa.Array, parts: int) -> list[Rows]:
+    """The places of the keys, in order, grouped so that equal keys share a group."""
+    part = (_words(keys)[:, 0] % parts).astype(np.uint8)
+    places = np.argsort(part, kind="stable").astype(np.int32)
+    return np.split(places, np.searchsorted(part[places], np.arange(1, parts, dtype=np.uint8)))
 
 
 def count_occurrences(first: Rows) -> Rows:

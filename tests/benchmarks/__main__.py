@@ -37,17 +37,20 @@ def peers(rig):
 
 
 def scale(rig):
-    """Larger tables, a rerun and a report"""
+    """Larger tables and a rerun, best of two, and a report"""
+    rounds = []
+    for _ in range(2):
+        with provider() as url:
+            small, large = (rig.measure("run_table", url, rows) for rows in (100_000, 1_000_000))
+            changed = rig.table(1_000_000, change_every=100)
+            rounds.append((small, large, rig.measure("run_table", url, 1_000_000, changed, output=large.output)))
+    small, large, again = (min(tries, key=lambda figures: figures.cpu) for tries in zip(*rounds, strict=True))
+    show("100,000 rows", small)
+    show("1,000,000 rows", large, f"{large.cpu / small.cpu:.1f} x 100,000")
+    show("the same with 1% changed", again, f"{again.cpu / large.cpu:.2f} x the first run")
     with provider() as url:
-        small = rig.measure("run_table", url, 100_000)
-        show("100,000 rows", small)
-        large = rig.measure("run_table", url, 1_000_000)
-        show("1,000,000 rows", large, f"{large.cpu / small.cpu:.1f} x 100,000")
-        again = rig.measure("run_table", url, 1_000_000, rig.table(1_000_000, change_every=100), output=large.output)
-        show("the same with 1% changed", again, f"{again.cpu / large.cpu:.2f} x the first run")
         page = rig.measure("report", url, 1_000_000, output=large.output)
         show("a report on it", page, f"{page.wall:.1f} s of wall time, {page.result / 1e6:.2f} MB page")
-    with provider() as url:
         show("100,000 prompts of 10 KB", rig.measure("run_table", url, 100_000, rig.table(100_000, size=10_000)))
         options = {"instructions": "Answer at length.", "max_output_tokens": 4096, "schema": None}
         show("100,000 answers of 10 KB", rig.measure("run_table", url, 100_000, **options))

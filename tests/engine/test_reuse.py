@@ -1,10 +1,13 @@
+import random
 import shutil
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from pydantic import BaseModel
 
 from deuz_airflow import ImagePart, Message
+from deuz_airflow.table.keys import as_keys, find
 from tests.engine.conftest import on_each_provider, tickets
 
 DAY = 86_400
@@ -152,3 +155,9 @@ def with_image(row):
 def test_request_hashes_never_change(job, options, expected):
     job.run([{"text": "café"}], **options)
     assert job.column("llm_request_hash") == [expected]
+
+
+def test_keys_are_found_at_their_first_place_also_in_a_table_large_enough_to_be_split():
+    keys = as_keys(random.Random(0).randbytes(16 * 130_000))
+    among = pa.concat_arrays([keys[1:], keys[1:]])
+    assert find(keys, among).tolist() == list(range(-1, 129_999))
