@@ -4,7 +4,7 @@ import re
 import string
 from collections.abc import Iterable
 
-from .requests import ImagePart, Message, PdfPart
+from .requests import ImagePart, Message, PdfPart, TextPart
 
 LIKELY_BYTES_PER_TOKEN = 4
 
@@ -37,6 +37,15 @@ def message_tokens(messages: Iterable[Message]) -> int:
             else:
                 tokens += text_tokens(part.text)
     return tokens
+
+
+def bytes_as_text(messages: Iterable[Message]) -> int:
+    """The length of a text that is likely to take as many tokens. An attachment's own bytes say little about that."""
+    parts = [part for message in messages for part in message.parts]
+    attachments = Message(content=[part for part in parts if not isinstance(part, TextPart)])
+    text = sum(len(part.text.encode(errors="surrogatepass")) for part in parts if isinstance(part, TextPart))
+    # Attachments usually take about a third of their worst case.
+    return text + message_tokens([attachments]) * LIKELY_BYTES_PER_TOKEN // 3
 
 
 def _pages(pdf: PdfPart) -> int:

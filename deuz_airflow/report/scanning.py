@@ -1,13 +1,13 @@
 """One pass over the few columns of an output that the page draws, a chunk at a time."""
 
 from collections import Counter
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from deuz_airflow.report.views import Spread
+from deuz_airflow.table.columns import value_counts
 from deuz_airflow.table.outputs import Footer
 
 _COLUMNS = ["answered_at", "model", "cost_usd", "input_tokens", "output_tokens"]
@@ -19,12 +19,12 @@ def scan(parquet: pq.ParquetFile, footer: Footer) -> Spread:
     names = [footer.prefix + name for name in _COLUMNS]
     for chunk in parquet.iter_batches(_CHUNK_ROWS, columns=[*names, *footer.enum_fields], use_threads=False):
         for name, values in spread.enums.items():
-            values.update({str(value): count for value, count in _value_counts(chunk[name]).items()})
+            values.update({str(value): count for value, count in value_counts(chunk[name]).items()})
         rows = chunk.select(names).rename_columns(_COLUMNS)
         # A row that repeats another, or was borrowed, has 0 here and says nothing of what a request takes.
         asked = rows.filter(pc.greater(rows["input_tokens"], 0))
-        spread.input_tokens.update(_value_counts(asked["input_tokens"]))
-        spread.output_tokens.update(_value_counts(asked["output_tokens"]))
+        spread.input_tokens.update(value_counts(asked["input_tokens"]))
+        spread.output_tokens.update(value_counts(asked["output_tokens"]))
         spread.usd_by_day_and_model.update(_spend(rows.filter(pc.greater(rows["cost_usd"], 0))))
     return spread
 
@@ -35,8 +35,3 @@ def _spend(rows: pa.RecordBatch) -> dict[tuple[str, str], float]:
     table = pa.table({"day": days, "model": rows["model"], "usd": rows["cost_usd"]})
     sums = table.group_by(["day", "model"], use_threads=False).aggregate([("usd", "sum")])
     return {(row["day"].isoformat(), row["model"]): row["usd_sum"] for row in sums.to_pylist()}
-
-
-def _value_counts(column: pa.Array) -> dict[Any, int]:
-    values, counts = pc.value_counts(column.drop_null()).flatten()
-    return dict(zip(values.to_pylist(), counts.to_pylist(), strict=True))

@@ -1,8 +1,10 @@
 """The columns that a run adds to a table."""
 
 from collections import Counter
+from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from deuz_airflow.core.errors import BatchError
 
@@ -53,3 +55,8 @@ def output_schema(kept: pa.Schema, fields: list[pa.Field], prefix: str, include_
                 "input column out with `keep`, or set another `column_prefix`."
             )
     return pa.schema([field for members in groups.values() for field in members])
+
+
+def value_counts(column: pa.Array) -> dict[Any, int]:
+    values, counts = pc.value_counts(column.drop_null()).flatten()
+    return dict(zip(values.to_pylist(), counts.to_pylist(), strict=True))

@@ -15,7 +15,7 @@ from deuz_airflow.core.words import counted
 from deuz_airflow.table.answers import as_columns, has_status, is_paid, texts_to_check
 from deuz_airflow.table.assembling import Assembly
 from deuz_airflow.table.chunks import open_chunks, read_chunks
-from deuz_airflow.table.columns import ADDED, MISFIT, TIME, TOKENS, output_schema
+from deuz_airflow.table.columns import ADDED, MISFIT, TIME, TOKENS, output_schema, value_counts
 from deuz_airflow.table.keys import mix, to_hex
 from deuz_airflow.table.snapshot import ASKED, SKIPPED, TOO_LARGE, readable_prompts
 from deuz_airflow.table.summary import ErrorCount, RunSummary
@@ -102,8 +102,8 @@ class Finisher:
         _set(columns, kind == SKIPPED, {"status": "skipped", "reused": False})
 
     def _count(self, rows: pa.RecordBatch, span: slice) -> None:
-        self._statuses.update(_value_counts(rows["status"]))
-        self._errors.update(_value_counts(pc.utf8_slice_codeunits(rows["error"].drop_null(), 0, 200)))
+        self._statuses.update(value_counts(rows["status"]))
+        self._errors.update(value_counts(pc.utf8_slice_codeunits(rows["error"].drop_null(), 0, 200)))
         self._errors = Counter(dict(self._errors.most_common(_ERRORS_TRACKED)))
         failed = ~has_status(rows, ["succeeded"])
         self.failed += int((self._may_fail[span] & failed).sum())
@@ -166,8 +166,3 @@ def _set(columns: dict[str, Any], where: np.ndarray, values: dict[str, Any]) -> 
         for name, value in values.items():
             given = value if isinstance(value, pa.Array) else pa.scalar(value, columns[name].type)
             columns[name] = pc.replace_with_mask(columns[name], pa.array(where), given)
-
-
-def _value_counts(column: pa.Array) -> dict[str, int]:
-    values, counts = pc.value_counts(column).flatten()
-    return dict(zip(values.to_pylist(), counts.to_pylist(), strict=True))

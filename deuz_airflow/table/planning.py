@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from deuz_airflow.core.errors import BudgetError
 from deuz_airflow.core.money import dollars, to_usd
+from deuz_airflow.core.prices import Tier
 from deuz_airflow.core.replies import Usage
 from deuz_airflow.table.answers import write_answers
 from deuz_airflow.table.chunks import write_chunks
@@ -17,7 +18,7 @@ from deuz_airflow.table.outputs import Footer, read_back, read_own_footer
 from deuz_airflow.table.packing import pack
 from deuz_airflow.table.reading import Reading
 from deuz_airflow.table.snapshot import REQUESTS, Snapshot
-from deuz_airflow.table.state import AnswerFile, Plan, Run, State, Tier
+from deuz_airflow.table.state import AnswerFile, Plan, Run, State
 from deuz_airflow.table.workbench import Workbench
 
 

@@ -11,13 +11,12 @@ from jinja2 import TemplateNotFound
 
 from deuz_airflow.core.errors import BatchError
 from deuz_airflow.core.requests import Content, Message, TextPart
-from deuz_airflow.table.names import find_column, matching_columns
+from deuz_airflow.table.names import matching_columns
+from deuz_airflow.table.sources.values import valid_text
 from deuz_airflow.table.templating.cells import NULL, Row, WatchedRow, as_cell, is_blank, read_cells
 from deuz_airflow.table.templating.compiler import RowTemplate, cell_expression, load_source
 from deuz_airflow.table.templating.failures import cause_without_cells
 from deuz_airflow.table.templating.sandbox import PromptSandbox
-
-__all__ = ["Prompt", "find_column"]
 
 
 class Prompt:
@@ -152,12 +151,7 @@ def _sendable(text: str) -> str | None:
     """Valid UTF-8, with U+FFFD for half an emoji. None for blank text, which providers refuse."""
     if not text or text.isspace():
         return None
-    if not text.isascii():
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    return text
+    return valid_text(text)
 
 
 def _as_content(result: Any) -> Content | None:

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from deuz_airflow.core.errors import BatchError
 from deuz_airflow.core.hosts import parse_model
 from deuz_airflow.core.requests import Content
+from deuz_airflow.core.tokens import bytes_as_text
 from deuz_airflow.core.writer import new_token
 from deuz_airflow.table.columns import output_schema
 from deuz_airflow.table.keys import fingerprint, hash_requests, shape_of
@@ -92,10 +93,13 @@ class Reading:
             skipped = requests["content"].is_null().to_numpy(zero_copy_only=False)
             # JSON can make text six times as long, so only rows that come near the limit need to be encoded here.
             too_large = ~skipped & (6 * size + self._frame > self._largest)
-            for row in np.flatnonzero(too_large):
+            for row in np.flatnonzero(too_large).tolist():
                 line = self._line_size(contents[row] or " ", instructions[row] if instructions else None)
                 too_large[row] = line > self._largest
                 size[row] = line if too_large[row] else size[row]
+            for row, content in enumerate(contents if callable(self.options.prompt) else ()):
+                if isinstance(content, list) and not too_large[row]:
+                    size[row] += bytes_as_text(content) - len(packed[row] or b"")
             self.chunk_starts.append(self.rows)
             self._hashes += hash_requests(self._shape, packed, instructions or self.instructions)
             self._kinds += np.select([skipped, too_large], [SKIPPED, TOO_LARGE], ASKED).astype("i1").data

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from deuz_airflow.core.errors import BatchError, BudgetError, RateLimitError
 from deuz_airflow.core.money import dollars, to_usd
+from deuz_airflow.core.prices import Tier
 from deuz_airflow.core.records import Amount
 from deuz_airflow.core.requests import Content
 from deuz_airflow.core.words import counted
@@ -18,7 +19,7 @@ from deuz_airflow.table.journal import OvertakenError
 from deuz_airflow.table.pacing import Queue
 from deuz_airflow.table.packing import Rows, pack
 from deuz_airflow.table.snapshot import HOLDS
-from deuz_airflow.table.state import Batch, Tier
+from deuz_airflow.table.state import Batch
 from deuz_airflow.table.workbench import Workbench
 
 log = logging.getLogger(__name__)

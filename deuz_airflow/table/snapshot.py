@@ -75,7 +75,7 @@ class Index:
     """The first row with the same key. Only leaders are sent."""
     kind: NDArray[np.int8]
     size: Rows
-    """The bytes of the prompt and any instructions of its own, or of the whole request where that is too large."""
+    """The row's own input as bytes of text, or the bytes of the whole request where that is too large."""
 
     @classmethod
     def build(cls, hashes: bytearray, kind: NDArray[np.int8], size: Rows, *, shares_answers: bool) -> "Index":

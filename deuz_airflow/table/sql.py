@@ -1,11 +1,11 @@
 """A query as a source. DAG files import this, so it stays light."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from deuz_airflow.core.errors import BatchError
+from deuz_airflow.core.limits import without_secrets
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,7 +28,7 @@ class SqlSource:
     @property
     def database(self) -> str:
         """`conn_id` as it may be shown: a URL loses its credentials and its options, which can hold a password too."""
-        return re.sub(r"://.*@", "://", self.conn_id).partition("?")[0]
+        return without_secrets(self.conn_id)
 
     def __repr__(self) -> str:
         return f"SqlSource({self.database!r}, {self.sql!r}, {self.parameters!r})"

@@ -9,8 +9,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from deuz_airflow.core.money import to_usd
-
-Tier = Literal["batch", "standard"]
+from deuz_airflow.core.prices import Tier
 
 
 class _Stored(Struct, frozen=True, omit_defaults=True):

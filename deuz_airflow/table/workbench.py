@@ -7,7 +7,7 @@ from typing import Self
 from deuz_airflow.core.budget import Budget
 from deuz_airflow.core.errors import BatchError
 from deuz_airflow.core.gateway import Gateway
-from deuz_airflow.core.prices import Rates, rates_for
+from deuz_airflow.core.prices import Rates, Tier, rates_for
 from deuz_airflow.core.records import Amount
 from deuz_airflow.core.schemas.output import OutputSchema
 from deuz_airflow.core.stores.base import BudgetStore
@@ -20,7 +20,7 @@ from deuz_airflow.table.journal import Journal
 from deuz_airflow.table.keys import fingerprint
 from deuz_airflow.table.options import LiveOptions, StoredOptions
 from deuz_airflow.table.snapshot import Snapshot
-from deuz_airflow.table.state import Batch, Plan, Run, State, Tier
+from deuz_airflow.table.state import Batch, Plan, Run, State
 
 _read_options = lru_cache(maxsize=8)(StoredOptions.model_validate_json)
 

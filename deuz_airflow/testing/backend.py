@@ -35,7 +35,7 @@ class Backend:
         self.tickets: dict[str, Any] = {}
         """What each URL that needs no key stands for: an upload under way, or a download."""
         self.direct_usd = Decimal(0)
-        self.other_url = "http://127.0.0.1:6"
+        self.other_url = "http://localhost:0"
         self.models = Models(switches)
         self._open: list[Batch] = []
         self._random = random.Random(switches.seed)

@@ -1,6 +1,6 @@
 import pytest
 
-from deuz_airflow import BudgetError, Limit, SharedBudget, SqlBudgetStore
+from deuz_airflow import BudgetError, ImagePart, Limit, Message, SharedBudget, SqlBudgetStore, TextPart, estimate_table
 from deuz_airflow.testing import Answer
 from tests.engine.conftest import echo, on_each_provider, tickets
 
@@ -90,3 +90,11 @@ def test_a_batch_read_three_times_with_kills_between_is_charged_once(job, ledger
     job.kill("download", "after", ROWS, shared_budget=shared)
     summary = job.run(ROWS, shared_budget=shared)
     assert SqlBudgetStore(ledger).scopes()[0].spent.usd == summary.spent_usd == job.sim.bill
+
+
+def test_an_images_bytes_are_not_taken_for_text_when_the_input_is_priced(job):
+    def with_photo(row):
+        return [Message(content=[TextPart(text=row["text"]), ImagePart(data=b"\x89PNG" + bytes(1_000_000))])]
+
+    assert estimate_table(ROWS[:2], model=job.model, prompt=with_photo).input_tokens < 5000
+    assert job.run(ROWS[:2], prompt=with_photo, budget_usd=0.005).succeeded == 2

@@ -70,7 +70,12 @@ def plain_column(values: Sequence[Any]) -> Sequence[Any]:
 
 def valid_text(text: str) -> str:
     """The text with U+FFFD for each half of an emoji that has lost its other half."""
-    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return text
 
 
 def as_text(value: Any) -> str | None:
