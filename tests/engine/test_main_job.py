@@ -137,7 +137,7 @@ def test_days_with_no_errors_some_errors_and_no_rows_read_as_one_table_while_ano
     assert len({pq.read_schema(file) for file in folder.glob("**/*.parquet")}) == 1
     assert list(pd.read_parquet(folder)["id"]) == list(range(10))
     assert pl.read_parquet(glob, hive_partitioning=True)["label"].null_count() == 1
-    assert duckdb.execute("select count(*), count(distinct ds) from read_parquet(?)", [glob]).fetchone() == (10, 2)
+    assert duckdb.execute("select count(*), count(distinct ds) from read_parquet(?)", [glob]).fetchall() == [(10, 2)]
 
 
 @pytest.mark.parametrize("model", [OPENAI])
