@@ -173,7 +173,7 @@ def on_two(action):
         (datetime, '"2026-03-01T10:00:00Z"', '"0001-01-01T00:00:00+05:00"', "out of range"),
         (timedelta, '"PT1S"', '"P999999999D"', "64 bits"),
         (str, '"a"', r'"\ud83d"', "Invalid JSON"),
-        (str, '"a"', "[" * 5000, "recursion"),
+        (str, '"a"', "[" * 15_000, "recursion"),
         (Annotated[str, Field(max_length=2)], '"a"', '"abc"', "at most 2"),
         (Annotated[str, AfterValidator(lambda text: text.replace("b", "\ud83d"))], '"a"', '"b"', "lone surrogate"),
         (on_two(lambda: {}["\ud83d"]), "1", "2", "KeyError"),
