@@ -1,11 +1,13 @@
 """The `deuz` connection: an API key, a base URL and headers."""
 
+import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
+from weakref import WeakValueDictionary
 
 from airflow.sdk import BaseHook, Connection
 from airflow.sdk.exceptions import AirflowNotFoundException
@@ -13,11 +15,14 @@ from airflow.sdk.log import amask_secret, mask_secret
 
 from deuz_airflow.core.errors import AuthenticationError, BatchError
 from deuz_airflow.core.hosts import HOSTS, parse_model
+from deuz_airflow.core.pacer import wait_for_turn
 from deuz_airflow.provider import PROVIDERS
 
 if TYPE_CHECKING:
     from deuz_airflow.core.client import BatchClient
     from deuz_airflow.core.gateway import Gateway
+
+_IN_USE: "WeakValueDictionary[tuple[str, str], Gateway]" = WeakValueDictionary()
 
 
 class DeuzHook(BaseHook):
@@ -43,12 +48,15 @@ class DeuzHook(BaseHook):
         return self._account.gateway(model, **options)
 
     async def aget_gateway(self, model: str) -> "Gateway":
-        """`get_gateway` for a trigger, which must not block its event loop."""
+        """`get_gateway` for a trigger, which must not block its event loop. Triggers with equal settings share one."""
+        await wait_for_turn()
         with self._explained_if_missing():
             connection = await self.aget_connection(self.deuz_conn_id)
         account = _Account.of(connection, await connection.aextra_dejson())
         await amask_secret(account.secrets)
-        return account.gateway(model)
+        # In a thread, because the first one loads the providers' modules.
+        gateway = await asyncio.to_thread(account.gateway, model)
+        return _IN_USE.setdefault((model, repr(account.arguments(model))), gateway)
 
     def test_connection(self) -> tuple[bool, str]:
         """Make one free call that needs the key."""

@@ -1,19 +1,23 @@
 """The one trigger. It only asks for statuses, so it can be moved, cleared or run twice at no cost."""
 
+import logging
 import time
 from collections.abc import AsyncIterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from datetime import timedelta
 from typing import Any, NoReturn
 
 from airflow.sdk import BaseOperator
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
+from deuz_airflow.core.batches import BatchStatus
 from deuz_airflow.core.clock import WALL_CLOCK
 from deuz_airflow.core.errors import BatchError, NotFoundError
-from deuz_airflow.core.gateway import Watched
+from deuz_airflow.core.watch import Watched
 from deuz_airflow.hooks import DeuzHook
 from deuz_airflow.table.waiting import ProgressLog, Wait
+
+log = logging.getLogger(__name__)
 
 _TRIGGERER_GRACE = timedelta(hours=1)
 
@@ -29,6 +33,7 @@ class DeuzBatchTrigger(BaseTrigger):
         self.deuz_conn_id = deuz_conn_id
         self.wait = Wait(**wait)
         self.echo = echo or {}
+        self._progress_log = ProgressLog(log.info)
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
         arguments = {"deuz_conn_id": self.deuz_conn_id, "wait": asdict(self.wait), "echo": self.echo}
@@ -36,24 +41,23 @@ class DeuzBatchTrigger(BaseTrigger):
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         try:
-            watched = await self._watch()
+            gateway = await DeuzHook(self.deuz_conn_id).aget_gateway(self.wait.model)
+            arguments = self.wait.watch_arguments() | {"until": _wakes_by(self.wait)}
+            watched = await gateway.awatch(**arguments, on_status=self._report)
         except NotFoundError:
             # The task meets the same error, and knows what it means.
             watched = Watched("until", [], self.wait.progressed_at)
         except BatchError as error:
             # The task reads the connection again, so a rotated key does no harm. The pause is for a fault that only
             # the triggerer has, which would otherwise wake the task without end.
-            self.log.warning("The triggerer cannot follow the batches, so the task will look itself: %s", error)
+            log.warning("The triggerer cannot follow the batches, so the task will look itself: %s", error)
             await WALL_CLOCK.asleep(max(0, min(self.wait.interval, _wakes_by(self.wait) - time.time())))
             watched = Watched("until", [], self.wait.progressed_at)
         event = {"reason": watched.reason, "progressed_at": watched.progressed_at, **self.echo}
         yield TriggerEvent(event)  # type: ignore[no-untyped-call]
 
-    async def _watch(self) -> Watched:
-        wait, report = self.wait, ProgressLog(lambda line: self.log.info("%s", line))
-        with await DeuzHook(self.deuz_conn_id).aget_gateway(wait.model) as gateway:
-            arguments = replace(wait, until=_wakes_by(wait)).watch_arguments()
-            return await gateway.awatch(**arguments, on_status=lambda statuses: report(wait.progress(statuses)))
+    def _report(self, statuses: list[BatchStatus]) -> None:
+        self._progress_log(self.wait.progress(statuses))
 
 
 def defer_for(task: BaseOperator, deuz_conn_id: str, wait: Wait, **echo: Any) -> NoReturn:

@@ -91,3 +91,7 @@ class ServerError(ProviderError):
     """The provider failed on its side."""
 
     passing = True
+
+
+def retry_after(error: BaseException | None) -> float:
+    return (error.retry_after or 0) if isinstance(error, ProviderError) else 0

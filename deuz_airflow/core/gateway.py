@@ -1,5 +1,6 @@
 """All calls to one host about one model. The client and the table engine both go through it."""
 
+import asyncio
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -24,6 +25,7 @@ from .errors import (
 )
 from .hosts import HOUR, parse_model
 from .http import Http
+from .pacer import places_at
 from .prices import rates_for
 from .providers.base import FileBatchApi
 from .providers.codec import UNREADABLE, decode
@@ -187,7 +189,13 @@ class Gateway:
         return self._redacted(fetch(self._api.status(batch_id), self._api.read_status))
 
     async def astatus(self, batch_id: str) -> BatchStatus:
-        return self._redacted(await self._http.afetch(self._api.status(batch_id), self._api.read_status))
+        async with places_at(self.base_url):
+            return await self._afetch_status(batch_id)
+
+    async def _afetch_status(self, batch_id: str) -> BatchStatus:
+        # In a task of its own, since httpx leaves bookkeeping on the calling task for as long as that lives.
+        call = asyncio.create_task(self._http.afetch(self._api.status(batch_id), self._api.read_status))
+        return self._redacted(await call)
 
     def _redacted(self, batch: BatchStatus) -> BatchStatus:
         return replace(batch, error=self._access.redact(batch.error)) if batch.error else batch
@@ -277,9 +285,11 @@ class Gateway:
         """`watch` for an event loop, which thousands of these can share."""
         watch = Watch(self._clock, batch_ids, interval, until, stall_seconds, progressed_at, need, on_status)
         while True:
-            for batch_id in watch.open_ids():
-                with watch.riding_out_faults():
-                    watch.saw(batch_id, await self.astatus(batch_id))
+            # One place for the round, taken before any call is built, so that queuing for it holds next to nothing.
+            async with places_at(self.base_url):
+                for batch_id in watch.open_ids():
+                    with watch.riding_out_faults():
+                        watch.saw(batch_id, await self._afetch_status(batch_id))
             if isinstance(outcome := watch.decide(), Watched):
                 return outcome
             await self._clock.asleep(outcome)

@@ -1,5 +1,6 @@
 """The only module that touches the network: it sends `Call`s, repeats them, and turns failures into our errors."""
 
+import asyncio
 import re
 import ssl
 import threading
@@ -25,8 +26,9 @@ from .errors import (
     ProviderError,
     RateLimitError,
     ServerError,
+    retry_after,
 )
-from .pacer import Pacer
+from .pacer import wait_for_turn
 from .providers.base import Call, Flow, Payload, Response
 from .providers.codec import UNREADABLE
 from .providers.outcomes import Fault, error_class, read_fault
@@ -44,6 +46,8 @@ _POST_TIMEOUT = httpx.Timeout(900, connect=15)
 # Idle connections go before servers drop them, since a paid call on a dead one would count as "may have arrived".
 _LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=None, keepalive_expiry=2)
 _MOST_REDIRECTS = 5
+# Several threads that each load the certificates would keep the event loop from its turn.
+_SETTING_UP = threading.Lock()
 _NEVER_LEFT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout, httpx.ProxyError, httpx.UnsupportedProtocol)
 _SECONDS = re.compile(r"\d{1,9}(\.\d+)?")
 _RETRY_DELAY = re.compile(r"'retryDelay': '([\d.]+)s'")
@@ -122,31 +126,31 @@ class Http:
 
     async def afetch(self, call: Call, read: Callable[[bytes], T]) -> T:
         """`fetch` for an event loop. It keeps no connection, so thousands of sleeping watchers hold no socket."""
-        pacer = Pacer.of_running_loop()
-        async with pacer.places(self._access.url):
-            client = await pacer.start(self._new_async_client)
-            try:
-                with self._translated(call):
-                    request = self._request(call)
-                    for _ in range(_MOST_REDIRECTS):
-                        response = await client.send(request)
-                        # httpx's stream points back at its response. Thousands of such cycles, each holding a
-                        # whole connection, would wait for a full garbage collection and lengthen its pause.
-                        response.stream = httpx.ByteStream(response.content)
-                        if (redirected := self._redirect(call, response)) is None:
-                            break
-                        request = redirected
-                    if not response.is_success:
-                        raise self._error(call, response)
-                    return read(response.content)
-            finally:
-                if self._transport is None:
-                    await client.aclose()
+        await wait_for_turn()
+        client = await asyncio.to_thread(self._new_async_client)
+        try:
+            with self._translated(call):
+                request = self._request(call)
+                for _ in range(_MOST_REDIRECTS):
+                    response = await client.send(request)
+                    # httpx's stream points back at its response. Thousands of such cycles, each holding a
+                    # whole connection, would wait for a full garbage collection and lengthen its pause.
+                    response.stream = httpx.ByteStream(response.content)
+                    if (redirected := self._redirect(call, response)) is None:
+                        break
+                    request = redirected
+                if not response.is_success:
+                    raise self._error(call, response)
+                return read(response.content)
+        finally:
+            if self._transport is None:
+                await client.aclose()
 
     def _new_async_client(self) -> httpx.AsyncClient:
         """Runs in a thread: it loads certificates, proxy settings and modules."""
-        _load_async_backend()
-        return httpx.AsyncClient(transport=self._transport, verify=_tls_context())
+        with _SETTING_UP:
+            _load_async_backend()
+            return httpx.AsyncClient(transport=self._transport, verify=_tls_context())
 
     def _open(self, call: Call) -> httpx.Response:
         with self._lock:
@@ -234,10 +238,6 @@ class Http:
     def _name(self, call: Call) -> str:
         """Without the query, which in an upload URL grants access."""
         return self._access.redact(f"{call.method} {call.url.partition('?')[0]}")
-
-
-def retry_after(error: BaseException | None) -> float:
-    return (error.retry_after or 0) if isinstance(error, ProviderError) else 0
 
 
 def _wait(state: tenacity.RetryCallState) -> float:

@@ -1,45 +1,27 @@
-"""Lets thousands of waiting tasks share one event loop without holding it up."""
+"""Lets thousands of waiting tasks share one event loop without holding it up.
+
+The longest pause is a full garbage collection, which takes about 1 ms for every 2,000 live objects. So whatever a
+waiting task holds, here or in its callers, is kept to few objects.
+"""
 
 import asyncio
-from collections.abc import Callable
-from typing import TypeVar
 from weakref import WeakValueDictionary
 
-T = TypeVar("T")
-
 _SECONDS_BETWEEN_STARTS = 0.003
-# An open call is a socket and some 125 objects. Thousands of them run out of file descriptors, and make each full
-# garbage collection stop the loop for 100 ms.
-_MOST_OPEN_CALLS = 400
+_MOST_OPEN_CALLS = 64
+"""Each is a socket and some 125 objects."""
+
+# Weak in their values: these live while calls use them, and so never keep a finished loop alive.
+_PLACES: WeakValueDictionary[tuple[asyncio.AbstractEventLoop, str], asyncio.Semaphore] = WeakValueDictionary()
+_TURNS: WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakValueDictionary()
 
 
-class Pacer:
-    """Starts one loop's calls one at a time, and bounds how many are open at one host."""
-
-    def __init__(self) -> None:
-        self._turn = asyncio.Lock()
-        self._next_start = 0.0
-        self._places: dict[str, asyncio.Semaphore] = {}
-
-    @staticmethod
-    def of_running_loop() -> "Pacer":
-        loop = asyncio.get_running_loop()
-        return _PACERS.get(loop) or _PACERS.setdefault(loop, Pacer())
-
-    def places(self, base_url: str) -> asyncio.Semaphore:
-        """One set for each host, so that a slow one delays no other."""
-        if base_url not in self._places:
-            self._places[base_url] = asyncio.Semaphore(_MOST_OPEN_CALLS)
-        return self._places[base_url]
-
-    async def start(self, set_up: Callable[[], T]) -> T:
-        """Wait for a turn, and run the call's blocking set-up in a thread."""
-        async with self._turn:
-            loop = asyncio.get_running_loop()
-            await asyncio.sleep(self._next_start - loop.time())
-            self._next_start = loop.time() + _SECONDS_BETWEEN_STARTS
-            return await asyncio.to_thread(set_up)
+def places_at(base_url: str) -> asyncio.Semaphore:
+    """Bounds the running loop's open calls. Each host has places of its own, so that a slow one delays no other."""
+    return _PLACES.setdefault((asyncio.get_running_loop(), base_url), asyncio.Semaphore(_MOST_OPEN_CALLS))
 
 
-# Weak in its values: a pacer lives while calls use it, and so never keeps a finished loop alive.
-_PACERS: WeakValueDictionary[asyncio.AbstractEventLoop, Pacer] = WeakValueDictionary()
+async def wait_for_turn() -> None:
+    """Spread out the running loop's work. Tasks that start together would otherwise all run in one turn of it."""
+    async with _TURNS.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+        await asyncio.sleep(_SECONDS_BETWEEN_STARTS)

@@ -8,8 +8,7 @@ from typing import Literal
 
 from .batches import BatchStatus
 from .clock import Clock
-from .errors import BatchError
-from .http import retry_after
+from .errors import BatchError, retry_after
 
 log = logging.getLogger(__name__)
 

@@ -60,3 +60,20 @@ def test_a_fault_wakes_the_task_which_judges_it(sim, trigger, connect, key):
 def test_the_deadline_is_absolute(sim, trigger):
     sim.stick()
     assert asyncio.run(first_event(trigger(progressed_at=time.time() - 601)))["reason"] == "until"
+
+
+def test_a_trigger_that_starts_after_a_key_was_rotated_does_not_borrow_the_old_one(sim, trigger, connect):
+    sim.stick()
+    old = trigger(connect("rotating", host=sim.url, password=sim.api_key))
+
+    async def rotate():
+        running = asyncio.create_task(first_event(old))
+        while not calls(sim, "status"):
+            await asyncio.sleep(0.01)
+        connect("rotating", host=sim.url, password=sim.add_key())
+        event = await first_event(DeuzBatchTrigger(**old.serialize()[1]))
+        assert not running.done()
+        running.cancel()
+        return event
+
+    assert asyncio.run(rotate())["reason"] == "until"

@@ -12,8 +12,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from deuz_airflow import run_table
+from deuz_airflow import BatchClient, BatchRequest, run_table
 from deuz_airflow.testing import ManualClock, Simulator
+from tests.benchmarks.contenders import KEY
 from tests.benchmarks.rig import ANTHROPIC, CHAT, Rig, provider, python
 from tests.benchmarks.tables import NON_LATIN
 from tests.support.watched_store import watch_store
@@ -93,9 +94,12 @@ def triggers(_):
     """2,000 triggers in one event loop: its worst delay"""
     for seconds in (0, 10):
         with provider(str(seconds)) as url:
-            found = json.loads(python("-m", "tests.benchmarks.triggers", url).splitlines()[-1])
-        worst, own = (f"{found[name] * 1000:.0f} ms" for name in ("worst", "without_gc"))
-        print(f"  status takes {seconds:2} s: {worst}, or {own} without Python's garbage collections", flush=True)
+            job = BatchClient(ANTHROPIC, api_key=KEY, base_url=url).submit([BatchRequest(id="a", prompt="Wait.")])
+            os.environ["AIRFLOW_CONN_DEUZ_DEFAULT"] = json.dumps({"conn_type": "deuz", "host": url, "password": KEY})
+            found = json.loads(python("-m", "tests.benchmarks.triggers", ANTHROPIC, job.id).splitlines()[-1])
+        worst, forced = (f"{found[name] * 1000:.0f} ms" for name in ("worst", "collection"))
+        collection = f"a forced full collection of {found['objects']:,} objects takes {forced}"
+        print(f"  status takes {seconds:2} s: {worst}; {collection}", flush=True)
 
 
 def start_up(_):

@@ -1,53 +1,67 @@
-"""How long 2,000 waiting triggers hold up their event loop: `python -m tests.benchmarks.triggers URL`."""
+"""How long 2,000 waiting triggers hold up their event loop: `python -m tests.benchmarks.triggers MODEL BATCH`.
+
+All of them wait to the end, which is when each has had a status and the first have had three.
+"""
 
 import asyncio
 import gc
 import json
 import logging
-import os
 import sys
 import time
 from dataclasses import asdict
 
-from deuz_airflow import BatchClient, BatchRequest
-from deuz_airflow.table.waiting import Wait
-from deuz_airflow.triggers import DeuzBatchTrigger
-from tests.benchmarks.contenders import KEY
+import airflow.jobs.triggerer_job_runner  # noqa: F401
 
 TRIGGERS = 2000
-MODEL = "anthropic:claude-haiku-5-5"
+INTERVAL = 20
 
 
-async def measure(batch_id):
-    async def look_once():
-        now = time.time()
-        wait = Wait(MODEL, [batch_id], 60, now, now, 3600, "Waiting", 1, 0, 0)
-        return [event async for event in DeuzBatchTrigger("deuz_default", asdict(wait)).run()]
+class LineCounter(logging.Handler):
+    """A trigger logs once, on its first status."""
 
-    # As Airflow 3.4's triggerer does with what it has loaded, before it starts its event loop.
-    gc.freeze()
-    await look_once()
-    collections = []
-    gc.callbacks.append(lambda *_: collections.append(time.perf_counter()))
-    tasks, worst, worst_own = [], 0, 0
-    while len(tasks) < TRIGGERS or not all(task.done() for task in tasks[::-1]):
+    lines = 0
+
+    def emit(self, record):
+        assert record.levelno == logging.INFO, record.getMessage()
+        self.lines += 1
+
+
+async def wait_for_good(model, batch_id):
+    # Loaded on the event loop, as Airflow loads a trigger's class.
+    from deuz_airflow import DeuzBatchTrigger
+    from deuz_airflow.table.waiting import Wait
+
+    trigger = DeuzBatchTrigger(
+        "deuz_default", asdict(Wait(model, [batch_id], INTERVAL, None, time.time(), 3600, "Waiting", 1, 0, 0))
+    )
+    async for event in trigger.run():
+        raise AssertionError(event)
+
+
+async def delay_of(pause):
+    before = time.perf_counter()
+    await asyncio.sleep(pause)
+    return time.perf_counter() - before - pause
+
+
+async def measure(model, batch_id):
+    log, looks = logging.getLogger("deuz_airflow"), LineCounter()
+    log.handlers, log.propagate = [looks], False
+    tasks, worst, ends = [], 0, time.monotonic() + 2.5 * INTERVAL
+    while len(tasks) < TRIGGERS:
         # Airflow's triggerer also yields to the loop after each trigger that it starts.
-        starting = len(tasks) < TRIGGERS
-        if starting:
-            tasks.append(asyncio.create_task(look_once()))
-        pause, before = 0 if starting else 0.005, time.perf_counter()
-        collections.clear()
-        await asyncio.sleep(pause)
-        delay = time.perf_counter() - before - pause
-        collecting = sum(end - start for start, end in zip(collections[::2], collections[1::2], strict=False))
-        worst, worst_own = max(worst, delay), max(worst_own, delay - collecting)
-    assert all(len(task.result()) == 1 for task in tasks)
-    return {"worst": worst, "without_gc": worst_own}
+        tasks.append(asyncio.create_task(wait_for_good(model, batch_id)))
+        worst = max(worst, await delay_of(0))
+    while looks.lines < TRIGGERS or time.monotonic() < ends:
+        worst = max(worst, await delay_of(0.005))
+    assert not any(task.done() for task in tasks)
+    # Python may start a full collection at any moment, so one is timed with every trigger waiting.
+    asyncio.get_running_loop().call_soon(gc.collect)
+    return {"worst": worst, "collection": await delay_of(0.001), "objects": len(gc.get_objects())}
 
 
 if __name__ == "__main__":
-    logging.disable(logging.INFO)
-    url = sys.argv[1]
-    os.environ["AIRFLOW_CONN_DEUZ_DEFAULT"] = json.dumps({"conn_type": "deuz", "host": url, "password": KEY})
-    job = BatchClient(MODEL, api_key=KEY, base_url=url).submit([BatchRequest(id="a", prompt="Wait.")])
-    print(json.dumps(asyncio.run(measure(job.id))))
+    # As Airflow 3.4's triggerer does with its own modules, before it starts its event loop.
+    gc.freeze()
+    print(json.dumps(asyncio.run(measure(*sys.argv[1:]))))

@@ -90,7 +90,7 @@ def test_a_watch_stops_at_a_lasting_fault_and_cancels_nothing(sim, watch, start,
 
 
 def test_watchers_start_their_calls_in_separate_turns_of_the_loop_and_then_wait_together():
-    watchers, turn, started = 100, 0, Counter()
+    watchers, turn, started = 60, 0, Counter()
     all_started = asyncio.Event()
 
     async def handler(request):
@@ -120,10 +120,10 @@ def test_a_slow_host_gets_a_bounded_number_of_open_calls_and_delays_no_other(gat
         await asyncio.Event().wait()
 
     async def main():
-        slow = [asyncio.create_task(canned(CHAT, never_answer).astatus("b")) for _ in range(450)]
+        slow = [asyncio.create_task(canned(CHAT, never_answer).astatus("b")) for _ in range(100)]
         await asyncio.sleep(0)
         await other.astatus("b")
-        assert len(open_calls) == 400
+        assert len(open_calls) == 64
         for task in slow:
             task.cancel()
 
