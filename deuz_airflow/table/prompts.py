@@ -2,7 +2,8 @@
 
 import re
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Any, cast
 
@@ -117,11 +118,12 @@ class _Chunk:
 
     def _texts(self, template: RowTemplate, rows: list[Any], skipped: set[int]) -> list[str | None]:
         arguments = [self._cells(name) for name in template.arguments] + [rows] * template.takes_row
-        call = template.call
+        asked = [index not in skipped for index in range(len(self._batch))]
+        rendered = template.render(compress(self._by_row(arguments), asked))
         texts: list[str | None] = []
         try:
-            for index, cells in enumerate(zip(*arguments, strict=True) if arguments else [()] * len(self._batch)):
-                texts.append(None if index in skipped else _sendable(call(*cells)))
+            for is_asked in asked:
+                texts.append(_sendable(next(rendered)) if is_asked else None)
         except Exception as error:
             raise self._failure(template.option, len(texts), error) from None
         return texts
@@ -132,8 +134,10 @@ class _Chunk:
         return self._read[name]
 
     def _rows(self, names: list[str], kind: type[Row], columns: list[list[Any]]) -> list[Row]:
-        by_row = zip(*columns, strict=True) if columns else [()] * len(self._batch)
-        return [kind(zip(names, cells, strict=True)) for cells in by_row]
+        return [kind(zip(names, cells, strict=True)) for cells in self._by_row(columns)]
+
+    def _by_row(self, columns: list[list[Any]]) -> Iterable[tuple[Any, ...]]:
+        return zip(*columns, strict=True) if columns else [()] * len(self._batch)
 
     def _failure(self, option: str, index: int, error: Exception) -> BatchError:
         cause = cause_without_cells(error, self._batch.slice(index, 1).select(list(self._read) or self._names))
@@ -179,7 +183,7 @@ def _mended(value: Any) -> Any:
 
 def _render_once(template: RowTemplate) -> str | None:
     try:
-        return _sendable(template.call(*[Row()] * template.takes_row))
+        return _sendable(next(template.render([(Row(),) * template.takes_row])))
     except Exception as error:
         raise BatchError(f"`{template.option}` could not be rendered: {type(error).__name__}: {error}") from error
 

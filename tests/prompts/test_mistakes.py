@@ -30,6 +30,7 @@ NO_ROWS = pa.table({name: pa.array([], pa.string()) for name in ("subject", "Tic
         ({"prompt": "a\n{{ row.Ticket Text }}"}, "at line 2"),
         ({"prompt": "{{ row.subject | shout }}"}, "No filter named 'shout'"),
         ({"prompt": "{{ " + "(" * 5000 + "row.subject" + ")" * 5000 + " }}"}, "nested too deeply"),
+        ({"prompt": "{{ row.subject }}{% break %}"}, "'break' outside loop"),
         ({"prompt": "{% include 'absent.j2' %}"}, "absent.j2"),
         ({"prompt_file": "absent.j2"}, "'absent.j2' does not exist"),
         ({"prompt": "{{ row.subject }}", "prompt_file": "a.j2"}, "exactly one of"),

@@ -174,3 +174,18 @@ def test_only_the_context_that_a_template_uses_is_read():
     context = Context(ds="2026-03-01", costly=None)
     prompt = Prompt("{{ ds }} {{ row.text }}", None, None, None, columns=batch.schema, context=context, search_path=[])
     assert prompt.render(batch, 0) == (["2026-03-01 a"], None)
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        ("{% if row.text == 'a' %}{% set mark = '!' %}{% endif %}{{ row.text }}{{ mark | default('') }}", ["a!", "b"]),
+        ("{% set seen = [] %}{% do seen.append(row.text) %}{{ seen | join }}", ["a", "b"]),
+        ("{% set vars = vars.start ~ row.text %}{{ vars }}", ["<a", "<b"]),
+        ("{% for n in 'xyz' %}{{ loop.index }}{{ row.text }}{% break %}{% endfor %}", ["1a", "1b"]),
+        ("{{ row.text }}{{ loop is defined }}", ["aFalse", "bFalse"]),
+        ("{% for n in [] %}{% else %}{{ row.text }}{{ loop is defined }}{% endfor %}", ["aFalse", "bFalse"]),
+    ],
+)
+def test_nothing_carries_over_from_one_row_to_the_next(bench, template, expected):
+    assert bench.prompts([{"text": "a"}, {"text": None}, {"text": "b"}], template, vars={"start": "<"})[::2] == expected

@@ -1,7 +1,7 @@
-"""Checks a template's names, finds the columns it uses, and compiles it into a function of those cells."""
+"""Checks a template's names, finds the columns it uses, and compiles it into a loop over those cells."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jinja2 import TemplateNotFound, TemplateSyntaxError, meta, nodes
@@ -9,13 +9,13 @@ from jinja2.visitor import NodeTransformer
 
 from deuz_airflow.core.errors import BatchError
 from deuz_airflow.table.names import find_column, matching_columns, suggest
-from deuz_airflow.table.templating.sandbox import AS_DICT, PromptSandbox
+from deuz_airflow.table.templating.sandbox import AS_DICT, AS_TEXT, PromptSandbox
 
 _JINJA_NAMES = {"loop", "caller", "varargs", "kwargs", "self", "super"}
 
 
 class RowTemplate:
-    """A compiled template. `call` takes the cells of `arguments`, then the row itself if `takes_row`."""
+    """A compiled template. For each row, `render` takes the cells of `arguments`, then the row if `takes_row`."""
 
     def __init__(
         self, option: str, source: str, sandbox: PromptSandbox, columns: Sequence[str], values: Mapping[str, Any]
@@ -29,6 +29,8 @@ class RowTemplate:
                 "Put literal braces between {% raw %} and {% endraw %}, "
                 "and write a column with spaces in its name as row['Ticket Text']."
             ) from None
+        except SyntaxError as error:
+            raise BatchError(f"`{option}` is not a valid template: {error.msg}. Mend its structure.") from None
         except RecursionError:
             raise BatchError(f"`{option}` is nested too deeply. Flatten the template.") from None
 
@@ -36,30 +38,29 @@ class RowTemplate:
         tree = sandbox.parse(source)
         trees, all_known = _with_included(tree, sandbox)
         names = _check_names(self.option, trees, columns, values, sandbox.globals)
-        # Blocks can't live in a macro, so a template that has any is rendered in the ordinary, slower way.
-        as_macro = tree.find((nodes.Extends, nodes.Block)) is None  # type: ignore[arg-type]
+        # What can't stand inside a loop of ours is rendered in the ordinary way, which is ten times slower.
+        as_loop = not any(_find([tree], (nodes.Extends, nodes.Block))) and not _speaks_of_outer_loop(tree)
         uses = _RowUses(columns, _guarded(trees, ("defined", "undefined")))
         for each in trees:
-            uses.visit(each, each is tree and as_macro and not _sets_row(tree))
+            uses.visit(each, each is tree and as_loop and not _sets_row(tree))
 
         self.arguments = uses.arguments
         self.picks_cells = uses.picks_cells or not all_known
         """Whether it chooses cells while it renders, so that they can't be known beforehand."""
         self.columns = list(columns) if uses.whole_row else uses.columns
         """The columns it is known to use."""
-        self.takes_row = uses.takes_row or self.picks_cells or uses.whole_row or not as_macro
+        self.takes_row = uses.takes_row or self.picks_cells or uses.whole_row or not as_loop
 
         # Only what is used is read: some of Airflow's context is fetched on first access.
         shared = {name: values[name] for name in values if name in names or not all_known}
-        self.call: Callable[..., str]
-        if as_macro:
+        self.render: Callable[[Iterable[tuple[Any, ...]]], Iterator[str]]
+        if as_loop:
             parameters = [*map(_cell_name, range(len(self.arguments))), *["row"] * self.takes_row]
-            macro = nodes.Macro("render", [nodes.Name(name, "param") for name in parameters], [], tree.body, lineno=1)
-            module = nodes.Template([macro], lineno=1).set_environment(sandbox)
-            self.call = vars(sandbox.from_string(module, shared).module)["render"]  # type: ignore[arg-type]
+            template = sandbox.from_string(_in_a_loop(tree, parameters, sandbox), shared)
+            self.render = lambda rows: template.generate(_rows=rows)
         else:
             template = sandbox.from_string(tree, shared)
-            self.call = lambda row: template.render(row=row)
+            self.render = lambda rows: (template.render(row=row) for (row,) in rows)
 
     @property
     def uses_row(self) -> bool:
@@ -80,7 +81,7 @@ def cell_expression(column: str) -> str:
 
 
 class _RowUses(NodeTransformer):
-    """Notes each use of `row`. Where it may, it turns `row.name` into a macro argument, which is much faster."""
+    """Notes each use of `row`. Where it may, it turns `row.name` into a loop variable, which is much faster."""
 
     def __init__(self, names: Sequence[str], guarded: list[nodes.Node]) -> None:
         self._names = names
@@ -123,6 +124,22 @@ class _RowUses(NodeTransformer):
         if column not in self.arguments:
             self.arguments.append(column)
         return nodes.Name(_cell_name(self.arguments.index(column)), "load", lineno=node.lineno)
+
+
+def _in_a_loop(tree: nodes.Template, parameters: list[str], sandbox: PromptSandbox) -> nodes.Template:
+    """A loop over `_rows`. The filter around its body makes Jinja give each row's text in one piece."""
+    targets = nodes.Tuple([nodes.Name(name, "store") for name in parameters], "store")
+    whole = nodes.FilterBlock(tree.body, nodes.Filter(None, AS_TEXT, [], [], None, None))
+    loop = nodes.For(targets, nodes.Name("_rows", "load"), [whole], [], None, False)
+    return nodes.Template([loop.set_lineno(1).set_environment(sandbox)], lineno=1, environment=sandbox)
+
+
+def _speaks_of_outer_loop(node: nodes.Node) -> bool:
+    """Whether `loop`, `break` or `continue` is used outside the template's own loops."""
+    if _is_name(node, "loop") or isinstance(node, nodes.Break | nodes.Continue):
+        return True
+    outside = node.iter_child_nodes(exclude=("body",) if isinstance(node, nodes.For) else None)
+    return any(map(_speaks_of_outer_loop, outside))
 
 
 def _with_included(tree: nodes.Template, sandbox: PromptSandbox) -> tuple[list[nodes.Template], bool]:

@@ -15,6 +15,7 @@ from deuz_airflow.table.templating.cells import NULL, Record, as_plain
 
 AS_DICT = "_as_dict"
 """A filter for the compiler, which gives `row.items()` the method even beside a column named `items`."""
+AS_TEXT = "_as_text"
 
 _ANSWER_FOR_NULL = {"length", "count", "wordcount", "list"}
 _TAKE_A_FALLBACK = {"int", "float"}
@@ -36,7 +37,7 @@ class PromptSandbox(SandboxedEnvironment):
         )
         self.filters["format"] = lambda text, *args, **kwargs: _percent(str(text), kwargs or args)
         self.filters = {name: _minding_null(name, function) for name, function in self.filters.items()}
-        self.filters |= {"default": _default, "d": _default, "tojson": _to_json, AS_DICT: dict}
+        self.filters |= {"default": _default, "d": _default, "tojson": _to_json, AS_DICT: dict, AS_TEXT: str}
         self.tests["none"] = lambda value: value is None or value is NULL
         self.tests["string"] = lambda value: isinstance(value, str) and value is not NULL
 
