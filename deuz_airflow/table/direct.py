@@ -129,10 +129,13 @@ def _call(bench: Workbench, batch: Batch, bodies: list[bytes], parts: _Parts) ->
                 if not parts.save(until, unsaved):
                     log.warning("Another worker has taken over these direct calls.")
                     return
+                unsaved = []
+                if bench.clock.now() > parts.last.at + SILENCE_SECONDS:
+                    continue  # We stalled for so long that the rows may be another's. The next save tells.
                 running |= {
                     pool.submit(gateway.ask, bodies[n], n, priced_at=batch.sent_at) for n in range(started, until)
                 }
-                started, unsaved = until, []
+                started = until
                 done, running = wait(running, _HEARTBEAT_SECONDS, FIRST_COMPLETED)
                 unsaved = [future.result() for future in done]
                 latest = latest[-_OUTAGE_AFTER:] + unsaved

@@ -1,5 +1,6 @@
 """The folder beside an output where its runs keep their state, on local disk or an object store."""
 
+import io
 import os
 import secrets
 from collections.abc import Iterable, Iterator
@@ -56,7 +57,12 @@ class StateFolder:
             return None
 
     def open(self, name: str) -> IO[bytes]:
-        return open_uncached(self.root / name)
+        """A small file is fetched whole, since on an object store each seek in it would be one more call."""
+        file = open_uncached(self.root / name)
+        if self.root.is_local or getattr(file, "size", 0) > _BLOCK_BYTES:
+            return file
+        with file:
+            return io.BytesIO(file.read())
 
     @contextmanager
     def write(self, name: str) -> Iterator[IO[bytes]]:

@@ -101,6 +101,23 @@ def _partition(keys: pa.Array, parts: int) -> list[Rows]:
     return np.split(places, np.searchsorted(part[places], np.arange(1, parts, dtype=np.uint8)))
 
 
+class KeySet:
+    """Keys that are looked up a few at a time, where `find` would build its table anew for each few."""
+
+    def __init__(self, keys: pa.Array) -> None:
+        halves = _words(keys).view("<u8")
+        order = np.argsort(halves[:, 0])
+        self._firsts, self._seconds = halves[order, 0], halves[order, 1]
+
+    def has(self, keys: pa.Array) -> NDArray[np.bool_]:
+        """Never true for a key that is not in the set. Of two keys that share their first half, it may miss one."""
+        if not len(self._firsts):
+            return np.zeros(len(keys), bool)
+        firsts, seconds = _words(keys).view("<u8").T
+        places = np.searchsorted(self._firsts, firsts).clip(max=len(self._firsts) - 1)
+        return np.asarray((self._firsts[places] == firsts) & (self._seconds[places] == seconds))
+
+
 def count_occurrences(first: Rows) -> Rows:
     """Number the rows that share a first row 0, 1, 2 and so on, in order."""
     occurrences = np.zeros(len(first), np.int32)

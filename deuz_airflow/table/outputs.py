@@ -84,31 +84,40 @@ def find_outputs(place: Location) -> Iterator[tuple[Location, Footer]]:
 
 def read_back(location: Location, footer: Footer) -> Iterator[pa.RecordBatch]:
     """An output's rows as answer records, without those that only repeat another row."""
+    hashes = as_keys(b"".join(from_hex(chunk[0]) for chunk in _read_columns(location, footer, ["request_hash"])))
+    occurrences = count_occurrences(find(hashes, hashes))
+    keys, caps = mix(hashes, occurrences), unpack(footer.caps)
+    start = 0
+    for chunk in _read_columns(location, footer, COPIED):
+        truncated = has_status(chunk, ["truncated"])
+        cap = np.zeros(chunk.num_rows, np.int64)
+        cap[truncated], caps = np.split(caps, [truncated.sum()])
+        records = _as_records(chunk, keys.slice(start, chunk.num_rows), pa.array(cap))
+        # A row with no model was never sent: it is skipped or too large.
+        useful = chunk["model"].is_valid().to_numpy(zero_copy_only=False)
+        if footer.shares_answers:
+            useful &= occurrences[start : start + chunk.num_rows] == 0
+        start += chunk.num_rows
+        yield records if useful.all() else records.filter(useful)
+
+
+def succeeded_hashes(location: Location, footer: Footer) -> pa.Array:
+    chunks = _read_columns(location, footer, ["request_hash", "status"])
+    return as_keys(b"".join(from_hex(chunk[0].filter(has_status(chunk, ["succeeded"]))) for chunk in chunks))
+
+
+def _read_columns(location: Location, footer: Footer, names: list[str]) -> Iterator[pa.RecordBatch]:
     with open_uncached(location) as file:
         parquet = pq.ParquetFile(file)
         if msgspec.json.decode(parquet.metadata.metadata[FOOTER_KEY])["plan"] != footer.plan:
-            raise BatchError(f"{location.url} was replaced while it was being read. Try again.", "store")
+            raise replaced_meanwhile(location)
+        for group in range(parquet.num_row_groups):
+            table = parquet.read_row_group(group, [footer.prefix + name for name in names], use_threads=False)
+            yield from table.rename_columns(names).to_batches()
 
-        def read(names: list[str]) -> Iterator[pa.RecordBatch]:
-            for group in range(parquet.num_row_groups):
-                table = parquet.read_row_group(group, [footer.prefix + name for name in names], use_threads=False)
-                yield from table.rename_columns(names).to_batches()
 
-        hashes = as_keys(b"".join(from_hex(chunk[0]) for chunk in read(["request_hash"])))
-        occurrences = count_occurrences(find(hashes, hashes))
-        keys, caps = mix(hashes, occurrences), unpack(footer.caps)
-        start = 0
-        for chunk in read(COPIED):
-            truncated = has_status(chunk, ["truncated"])
-            cap = np.zeros(chunk.num_rows, np.int64)
-            cap[truncated], caps = np.split(caps, [truncated.sum()])
-            records = _as_records(chunk, keys.slice(start, chunk.num_rows), pa.array(cap))
-            # A row with no model was never sent: it is skipped or too large.
-            useful = chunk["model"].is_valid().to_numpy(zero_copy_only=False)
-            if footer.shares_answers:
-                useful &= occurrences[start : start + chunk.num_rows] == 0
-            start += chunk.num_rows
-            yield records if useful.all() else records.filter(useful)
+def replaced_meanwhile(location: Location) -> BatchError:
+    return BatchError(f"{location.url} was replaced while it was being read. Try again.", "store")
 
 
 def _as_records(chunk: pa.RecordBatch, keys: pa.Array, cap: pa.Array) -> pa.RecordBatch:

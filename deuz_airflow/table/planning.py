@@ -3,18 +3,20 @@
 from datetime import timedelta
 
 import numpy as np
+import pyarrow as pa
 from msgspec.structs import replace
 
 from deuz_airflow.core.errors import BudgetError
 from deuz_airflow.core.money import dollars, to_usd
 from deuz_airflow.core.prices import Tier
 from deuz_airflow.core.replies import Usage
-from deuz_airflow.table.answers import write_answers
+from deuz_airflow.table.answers import Mask, write_answers
 from deuz_airflow.table.chunks import write_chunks
 from deuz_airflow.table.folder import new_id
+from deuz_airflow.table.keys import KeySet, as_keys
 from deuz_airflow.table.matching import Judge, Matching
 from deuz_airflow.table.options import StoredOptions, TableOptions
-from deuz_airflow.table.outputs import Footer, read_back, read_own_footer
+from deuz_airflow.table.outputs import Footer, read_back, read_own_footer, replaced_meanwhile, succeeded_hashes
 from deuz_airflow.table.packing import pack
 from deuz_airflow.table.reading import Reading
 from deuz_airflow.table.snapshot import REQUESTS, Snapshot
@@ -33,13 +35,16 @@ def take_snapshot(bench: Workbench, reading: Reading) -> Snapshot:
         reading.instructions,
         reading.writer.max_output_tokens,
     )
+    answered, left_out = KeySet(_needing_no_prompt(bench, options)), bytearray()
     with (
         write_chunks(bench.folder, plan.file("rows"), reading.kept) as rows,
         write_chunks(bench.folder, plan.file("requests"), REQUESTS) as requests,
     ):
         for chunk in reading.chunks():
             rows.write_batch(chunk.kept)
-            requests.write_batch(chunk.requests)
+            unneeded = answered.has(chunk.hashes)
+            left_out += unneeded.data
+            requests.write_batch(_with_nulls(chunk.requests, unneeded))
     if not reading.rows:
         warnings.append("The source has no rows, so the output is empty. Earlier answers stay reusable for 30 days.")
     index = reading.index()
@@ -54,7 +59,20 @@ def take_snapshot(bench: Workbench, reading: Reading) -> Snapshot:
         warnings=warnings,
     )
     index.write(bench.folder, plan)
-    return Snapshot(bench.folder, plan, index)
+    return Snapshot(bench.folder, plan, index, left_out=np.frombuffer(left_out, bool))
+
+
+def _needing_no_prompt(bench: Workbench, options: TableOptions) -> pa.Array:
+    """The hashes that the output answers for good. On a nightly run, their prompts would be half the snapshot."""
+    if options.shares_answers and not (options.fresh or options.include_prompt or "invalid" in options.retry_on):
+        footer = read_own_footer(bench.output)
+        if footer and footer.shares_answers:
+            return succeeded_hashes(bench.output, footer)
+    return as_keys(b"")
+
+
+def _with_nulls(batch: pa.RecordBatch, where: Mask) -> pa.RecordBatch:
+    return batch.take(pa.array(np.arange(len(where)), mask=where)) if where.any() else batch
 
 
 def _check_prices(bench: Workbench, options: TableOptions) -> list[str]:
@@ -96,6 +114,8 @@ def match(bench: Workbench, state: State, snapshot: Snapshot, options: StoredOpt
         answers = _plus(answers, write_answers(bench.folder, "borrowed", records, bench.clock.now()))
 
     todo = np.flatnonzero(matching.wanted)
+    if snapshot.left_out is not None and snapshot.left_out[todo].any():
+        raise replaced_meanwhile(bench.output)
     run = replace(run, todo=pack(todo), stopped=None, summary=None, notes=run.notes + matching.warnings)
     batches = {token: replace(batch, rows=pack(covered.get(token, []))) for token, batch in state.batches.items()}
     if footer and not options.fresh and len(todo) > 0.9 * snapshot.index.leads().sum():

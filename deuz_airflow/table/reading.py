@@ -14,7 +14,7 @@ from deuz_airflow.core.requests import Content
 from deuz_airflow.core.tokens import bytes_as_text
 from deuz_airflow.core.writer import new_token
 from deuz_airflow.table.columns import output_schema
-from deuz_airflow.table.keys import fingerprint, hash_requests, shape_of
+from deuz_airflow.table.keys import as_keys, fingerprint, hash_requests, shape_of
 from deuz_airflow.table.names import find_column
 from deuz_airflow.table.options import TableOptions
 from deuz_airflow.table.prompts import Prompt
@@ -26,6 +26,7 @@ from deuz_airflow.table.workbench import Workbench
 class Chunk(NamedTuple):
     kept: pa.RecordBatch
     requests: pa.RecordBatch
+    hashes: pa.Array
     contents: list[Content | None]
     instructions: list[str | None] | None
 
@@ -101,10 +102,11 @@ class Reading:
                 if isinstance(content, list) and not too_large[row]:
                     size[row] += bytes_as_text(content) - len(packed[row] or b"")
             self.chunk_starts.append(self.rows)
-            self._hashes += hash_requests(self._shape, packed, instructions or self.instructions)
+            hashes = hash_requests(self._shape, packed, instructions or self.instructions)
+            self._hashes += hashes
             self._kinds += np.select([skipped, too_large], [SKIPPED, TOO_LARGE], ASKED).astype("i1").data
             self._sizes += np.minimum(size, 2**31 - 1).astype(np.int32).data
-            yield Chunk(batch.select(self.kept.names), requests, contents, instructions)
+            yield Chunk(batch.select(self.kept.names), requests, as_keys(hashes), contents, instructions)
 
     def _line_size(self, content: Content, instructions: str | None) -> int:
         last_possible = 999_999

@@ -1,7 +1,7 @@
 """A plan's snapshot: the source as it was read, so that retries and other workers all see the same table.
 
-`rows` holds the kept input columns and `requests` each row's prompt, in the same chunks. `index` is small, and is
-the only part that is ever held whole.
+`rows` holds the kept input columns and `requests` the prompts that may be needed, in the same chunks. `index` is
+small, and is the only part that is ever held whole.
 """
 
 from collections.abc import Iterator
@@ -113,9 +113,13 @@ class Index:
 class Snapshot:
     """Reads a plan's files. It keeps the index and the last chunk, which the next wave most likely starts in."""
 
-    def __init__(self, folder: StateFolder, plan: Plan, index: Index | None = None) -> None:
+    def __init__(
+        self, folder: StateFolder, plan: Plan, index: Index | None = None, left_out: NDArray[np.bool_] | None = None
+    ) -> None:
         self.folder = folder
         self.plan = plan
+        self.left_out = left_out
+        """For the worker that took the snapshot: the rows whose prompt it did not store."""
         self._index = index
         self._chunk: tuple[int, pa.RecordBatch] | None = None
 
@@ -134,20 +138,25 @@ class Snapshot:
         starts = unpack(self.plan.chunk_starts)
         chunk_of = np.searchsorted(starts, rows, side="right") - 1
         edges = np.flatnonzero(np.diff(chunk_of)) + 1
-        for number, group in zip(chunk_of[np.r_[0, edges]].tolist(), np.split(rows, edges), strict=True):
+        numbers = chunk_of[np.r_[0, edges]].tolist()
+        for number, chunk, group in zip(numbers, self._read_chunks(numbers), np.split(rows, edges), strict=True):
             places = group - starts[number]
             while len(places):
-                taken, places = self._read_chunk(number).take(places[:piece]), places[piece:]
+                taken, places = chunk.take(places[:piece]), places[piece:]
                 piece = min(piece + piece // 2, 2048)
                 instructions = taken["instructions"]
                 own = instructions.to_pylist() if instructions.null_count < len(instructions) else None
                 yield unpack_contents(taken["content"]), own
 
-    def _read_chunk(self, number: int) -> pa.RecordBatch:
-        if self._chunk is None or self._chunk[0] != number:
+    def _read_chunks(self, numbers: list[int]) -> Iterator[pa.RecordBatch]:
+        if self._chunk and self._chunk[0] == numbers[0]:
+            yield self._chunk[1]
+            numbers = numbers[1:]
+        if numbers:
             with open_chunks(self.folder, self.plan.file("requests")) as reader:
-                self._chunk = number, reader.get_batch(number)
-        return self._chunk[1]
+                for number in numbers:
+                    self._chunk = number, reader.get_batch(number)
+                    yield self._chunk[1]
 
 
 HOLDS = pa.schema([("key", KEY), ("pico", pa.int64()), ("tokens", pa.int64())])

@@ -2,11 +2,16 @@ import pyarrow.parquet as pq
 import pytest
 
 from deuz_airflow import run_table
+from deuz_airflow.table.environment import Environment
+from deuz_airflow.table.options import TableOptions
+from deuz_airflow.table.run import run_to_end
 from deuz_airflow.testing import ManualClock, Simulator
+from tests.support.watched_store import watch_store
 
 OPENAI, CHAT = "openai:gpt-6-luna", "openai-chat:gpt-6-luna"
 ANTHROPIC, GEMINI = "anthropic:claude-haiku-5-5", "gemini:gemini-3.8-flash"
 PROTOCOLS = [OPENAI, CHAT, ANTHROPIC, GEMINI]
+WATCHED = "watched://lake/labels.parquet"
 on_each_protocol = pytest.mark.parametrize("model", PROTOCOLS)
 on_each_provider = pytest.mark.parametrize("model", [OPENAI, ANTHROPIC, GEMINI])
 
@@ -17,6 +22,11 @@ class Killed(BaseException):
 
 def tickets(count, first=0):
     return [{"id": n, "text": f"ticket {n}"} for n in range(first, first + count)]
+
+
+def die_waiting(progress):
+    if progress.phase.startswith("Waiting"):
+        raise Killed
 
 
 def echo(request):
@@ -37,6 +47,12 @@ class Job:
 
     def run(self, source, **options):
         return run_table(source, **self.options(**options))
+
+    def run_as(self, claim, source, on_progress=None, **options):
+        """Run as one try of an Airflow task."""
+        given = {"source": source, "output_path": self.output, "model": self.model, "prompt": "{{ row.text }}"}
+        environment = Environment(self.sim.api_key, self.sim.url, transport=self.sim.transport, clock=self.clock)
+        return run_to_end(TableOptions.check(given | options), environment, on_progress, claim)
 
     def kill(self, operation, stage, source, *, after_calls=0, **options):
         """Run until the given HTTP call, and die there. In-process, so that the hook's exception reaches the run."""
@@ -69,6 +85,12 @@ class Job:
         assert self.column("llm_text") == [f"re: {text}" for text in texts]
         assert self.billed == sorted(set(texts))
         assert sum(self.column("llm_cost_usd")) == pytest.approx(self.sim.bill, abs=1e-12)
+
+
+@pytest.fixture(autouse=True)
+def _unwatch():
+    yield
+    watch_store()
 
 
 @pytest.fixture

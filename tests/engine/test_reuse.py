@@ -6,9 +6,9 @@ import pyarrow.parquet as pq
 import pytest
 from pydantic import BaseModel
 
-from deuz_airflow import ImagePart, Message
+from deuz_airflow import BatchError, ImagePart, Message
 from deuz_airflow.table.keys import as_keys, find
-from tests.engine.conftest import on_each_provider, tickets
+from tests.engine.conftest import Killed, die_waiting, on_each_provider, tickets
 
 DAY = 86_400
 ROWS = tickets(5)
@@ -71,6 +71,29 @@ def test_deleting_the_output_during_a_run_loses_nothing(job):
     job.run(ROWS)
     job.run(tickets(6), on_progress=lambda progress: progress.phase == "Sending" and job.output.unlink())
     job.assert_whole_and_paid_once(tickets(6))
+
+
+def test_a_rerun_stores_only_the_prompts_that_it_may_send(job):
+    job.run(ROWS)
+    with pytest.raises(Killed):
+        job.run(tickets(6), keep=["id"], on_progress=die_waiting)
+    stored = b"".join(file.read_bytes() for file in job.state.glob("plan-*"))
+    assert (b"ticket 4" in stored, b"ticket 5" in stored) == (False, True)
+    job.run(tickets(6), include_prompt=True)
+    job.assert_whole_and_paid_once(tickets(6))
+    assert job.column("llm_prompt") == [row["text"] for row in tickets(6)]
+
+
+def test_an_output_that_goes_while_the_source_is_read_stops_the_try_before_anything_is_sent(job):
+    def prompt(row):
+        job.output.unlink(missing_ok=True)
+        return row["text"]
+
+    job.run(ROWS)
+    with pytest.raises(BatchError, match="replaced while it was being read") as caught:
+        job.run(tickets(6), prompt=prompt)
+    assert (caught.value.retryable, len(job.sim.batches)) == (True, 1)
+    assert job.run(tickets(6)).succeeded == 6
 
 
 def test_fresh_pays_again_once_even_if_it_is_interrupted(job):

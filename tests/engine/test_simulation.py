@@ -10,14 +10,6 @@ def test_the_promises_hold_through_random_faults(first):
         assert seen[event], f"no seed had a {event}"
 
 
-def test_a_batch_that_another_worker_cancels_while_this_one_looks_at_it_is_resent():
-    assert play([2341])["direct"]
-
-
-def test_a_writer_that_stalled_before_its_hold_cannot_reserve_it_afterwards():
-    assert play([4563])["stall"]
-
-
 def test_the_simulation_catches_a_double_bill_when_intents_are_forgotten():
     with pytest.raises(AssertionError, match="billed twice"):
         play(range(300), forget_intents=True)

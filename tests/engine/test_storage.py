@@ -8,34 +8,13 @@ import pytest
 from fsspec import AbstractFileSystem
 
 from deuz_airflow import BatchError
-from deuz_airflow.table.environment import Environment
-from deuz_airflow.table.options import TableOptions
-from deuz_airflow.table.run import run_to_end
 from deuz_airflow.table.state import Claim
 from deuz_airflow.testing import Answer
-from tests.engine.conftest import Killed, tickets
+from tests.engine.conftest import WATCHED, Killed, die_waiting, tickets
 from tests.support.s3 import bucket, s3_endpoint  # noqa: F401
 from tests.support.watched_store import WatchedStore, watch_store
 
 ROWS = tickets(4)
-WATCHED = "watched://lake/labels.parquet"
-
-
-@pytest.fixture(autouse=True)
-def _unwatch():
-    yield
-    watch_store()
-
-
-def run_as(job, claim, source, on_progress=None, **options):
-    given = {"source": source, "output_path": job.output, "model": job.model, "prompt": "{{ row.text }}", **options}
-    environment = Environment(job.sim.api_key, job.sim.url, clock=job.clock)
-    return run_to_end(TableOptions.check(given), environment, on_progress, claim)
-
-
-def die_waiting(progress):
-    if progress.phase.startswith("Waiting"):
-        raise Killed
 
 
 @pytest.mark.parametrize("content", [b"", b"notes", None])
@@ -146,44 +125,14 @@ def test_source_state_and_output_live_on_s3_and_two_workers_share_them(job, buck
     assert not [key for key in bucket.keys() if key.endswith((".arrow", ".pq"))]  # noqa: SIM118
 
 
-def test_another_task_is_refused_unless_it_takes_over(job):
-    run_as(job, Claim("dag.first", "monday"), ROWS)
-    with pytest.raises(BatchError, match=r"belongs to dag\.first.*take_over=True"):
-        run_as(job, Claim("dag.second", "monday"), ROWS)
-    job.clock.advance(1)
-    assert run_as(job, Claim("dag.second", "monday"), ROWS, take_over=True).rows_sent == 0
-
-
-def test_a_retry_resumes_its_plan_and_a_clear_reads_the_source_again(job):
-    with pytest.raises(Killed):
-        run_as(job, Claim("dag.task", "monday", "first"), ROWS, die_waiting)
-    assert run_as(job, Claim("dag.task", "monday", "first"), pytest.fail).rows == 4
-    cleared = run_as(job, Claim("dag.task", "monday", "cleared"), tickets(6))
-    assert (cleared.rows, cleared.spent_usd) == (6, job.sim.bill)
-
-
-def test_a_later_run_takes_over_the_open_batches_and_the_earlier_one_fails_for_good(job):
-    monday = Claim("dag.task", "monday")
-
-    def let_tuesday_run(progress):
-        if progress.phase == "Waiting for the provider":
-            run_as(job, Claim("dag.task", "tuesday"), tickets(6))
-
-    for on_progress in (let_tuesday_run, None):
-        with pytest.raises(BatchError, match=r"tuesday .* has taken over") as caught:
-            run_as(job, monday, ROWS, on_progress)
-        assert not caught.value.retryable
-    job.assert_whole_and_paid_once(tickets(6))
-
-
 @pytest.mark.parametrize("options", [{}, {"max_enqueued_tokens": 500}, {"budget_usd": 0.03}])
 def test_a_step_with_nothing_to_do_reads_only_the_journal_and_writes_nothing(job, options):
     calls = []
     watch_store(lambda operation, path, _: calls.append((operation, path.split("/")[3:4])))
     job.sim.stick()
     with pytest.raises(Killed):
-        run_as(job, Claim("dag.task", "monday"), tickets(100), die_waiting, output_path=WATCHED, **options)
+        job.run_as(Claim("dag.task", "monday"), tickets(100), die_waiting, output_path=WATCHED, **options)
     calls.clear()
     with pytest.raises(Killed):
-        run_as(job, Claim("dag.task", "monday"), tickets(100), die_waiting, output_path=WATCHED, **options)
+        job.run_as(Claim("dag.task", "monday"), tickets(100), die_waiting, output_path=WATCHED, **options)
     assert {(operation, *folder) for operation, folder in calls} == {("list", "journal"), ("read", "journal")}

@@ -248,7 +248,8 @@ class World:
         assert all(batch.ended for batch in self.sim.batches), "a batch was left open"
 
         billed = [request for request in self.sim.requests if request.billed]
-        last_bill = {request.prompt: request for request in billed}
+        # A direct call that was given up for lost can still reach the provider after the batch that replaced it.
+        last_bill = {request.prompt: request for request in sorted(billed, key=lambda each: each.tier == "batch")}
         # Only a direct call that was in flight when its worker died or stalled may be paid for again.
         lost = [request for request in billed if last_bill[request.prompt] is not request]
         assert all(request.tier == "standard" for request in lost), "a request was billed twice"
