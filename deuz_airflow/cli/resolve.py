@@ -10,10 +10,11 @@ from deuz_airflow.cli.console import AsJson, BaseUrl, note, outcome, print_json,
 from deuz_airflow.cli.places import Output, ShellEnvironment, load_run
 from deuz_airflow.cli.status import show_batches
 from deuz_airflow.core.errors import BatchError
+from deuz_airflow.core.money import to_usd
 from deuz_airflow.core.words import counted
 from deuz_airflow.report.text import money
-from deuz_airflow.report.views import BatchView, OutputView
 from deuz_airflow.table.repair import abandon_batch, attach_batch
+from deuz_airflow.table.state import Batch
 
 _HOW = """
 A run settles these by itself, unless its error sent you here. Then:
@@ -40,14 +41,11 @@ def command(
     with outcome(as_json):
         run, environment = load_run(output), ShellEnvironment(base_url=base_url)
         if attach:
-            attach_batch(output, environment, _find(run, attach[0]).token, attach[1])
+            attach_batch(output, environment, *attach)
             note(f"Attached {attach[1]}. Clear the task or run again to collect it.")
         elif abandon:
-            batch = _find(run, abandon)
-            if not yes:
-                _require_consent(batch)
-            abandon_batch(output, environment, batch.token)
-            note(f"Abandoned {batch.name}. Clear the task or run again to send its rows.")
+            abandon_batch(output, environment, abandon, consent=(lambda _: None) if yes else _require_consent)
+            note(f"Abandoned {abandon}. Clear the task or run again to send its rows.")
         unsettled = [batch for batch in load_run(output).batches if batch.is_unsettled]
         if as_json:
             print_json({"output_path": run.output_path, "unsettled": msgspec.to_builtins(unsettled)})
@@ -58,18 +56,11 @@ def command(
             say(f"{run.output_path} has no unsettled batch.")
 
 
-def _find(run: OutputView, name: str) -> BatchView:
-    for batch in run.batches:
-        if batch.is_unsettled and name in (batch.token, batch.batch_id):
-            return batch
-    raise BatchError(f"{run.output_path} has no unsettled batch {name}. `deuz resolve OUTPUT` lists those it has.")
-
-
-def _require_consent(batch: BatchView) -> None:
+def _require_consent(batch: Batch) -> None:
     risk = (
-        f"Abandoning {batch.name} does not cancel it, and its {counted(batch.rows, 'row')} will be sent again. If the "
-        f"provider runs it, they are paid for twice"
-        + (f": up to {money(batch.held_usd)} more." if batch.held_usd else ".")
+        f"Abandoning {batch.batch_id or batch.token} does not cancel it, and its {counted(batch.count, 'row')} will be "
+        "sent again. If the provider runs it, they are paid for twice"
+        + (f": up to {money(to_usd(batch.hold_pico))} more." if batch.hold_pico else ".")
     )
     if not sys.stdin.isatty():
         raise BatchError(f"{risk} Add --yes if you accept that.")

@@ -54,8 +54,13 @@ def grouped(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[list[pa.Re
         yield group
 
 
+def joined(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
+    """Arrow would copy even a single batch."""
+    return batches[0] if len(batches) == 1 else pa.concat_batches(batches)
+
+
 def merged(batches: Iterable[pa.RecordBatch], size: int = CHUNK_BYTES) -> Iterator[pa.RecordBatch]:
     for group in grouped(batches, size):
-        joined = group[0] if len(group) == 1 else pa.concat_batches(group)
+        whole = joined(group)
         group.clear()
-        yield joined
+        yield whole

@@ -102,7 +102,7 @@ def send_directly(bench: Workbench) -> Load:
         return list(map(bench.writer.body, contents, own or [None] * len(contents)))
 
     largest = bench.gateway(bench.options.model).model.host.max_bytes
-    fill(bench, load, encode, bodies.extend, max_bytes=largest)
+    fill(bench, load, encode, bodies.extend, money=bench.budget().room().now, max_bytes=largest)
     if load and (batch := claim(bench, load)):
         parts = _Parts(bench, batch)
         _call(bench, batch, bodies, parts)

@@ -1,5 +1,7 @@
 """What a person can do to a run by hand: cancel it, or settle a batch that the engine will not guess about."""
 
+from collections.abc import Callable
+
 from deuz_airflow.core.errors import BatchError
 from deuz_airflow.table.collecting import collect, lost_reply
 from deuz_airflow.table.engine import Engine
@@ -56,10 +58,17 @@ def attach_batch(output_path: PathArgument, environment: Environment, token: str
         attach(bench, batch, batch_id)
 
 
-def abandon_batch(output_path: PathArgument, environment: Environment, token: str) -> None:
-    """Give a batch up, so that its rows are sent again. Its hold stays counted, since it may have been billed."""
+def abandon_batch(
+    output_path: PathArgument, environment: Environment, name: str, consent: Callable[[Batch], None] = lambda _: None
+) -> None:
+    """Give a batch up, so that its rows are sent again. Its hold stays counted, since it may have been billed.
+
+    `consent` is shown the batch first, and raises to keep it.
+    """
     with Workbench(output_path, environment) as bench:
-        batch = _unsettled(bench, token)
+        consent(_unsettled(bench, name))
+        # Looked up again, since a person may have taken long to answer.
+        batch = _unsettled(bench, name)
         replies = [lost_reply(position, "The batch was abandoned.") for position in range(batch.count)]
         # Its upload is left to expire, since no key that can delete it may be at hand.
         collect(

@@ -55,11 +55,12 @@ def fill(
     encode: Encode,
     add: Callable[[list[bytes]], None],
     *,
+    money: Amount,
     max_bytes: float,
     queue_tokens: float = np.inf,
 ) -> None:
     """Take rows from the front of `load.rows` for as long as they fit the bytes, the queue and the budget."""
-    writer, money = bench.writer, bench.budget().room().now
+    writer = bench.writer
     rates = bench.rates(bench.options.model, load.tier, bench.clock.now())
     left = np.array([max_bytes, queue_tokens, money.pico, money.tokens], float)
     alone = not bench.state.in_flight
@@ -132,7 +133,8 @@ def send_batch(bench: Workbench, queue: Queue) -> Load:
     load = Load(
         new_token(), "batch", bench.backlog.first(min(options.batch_size or host.max_requests, host.max_requests))
     )
-    load.short_of = _leaves_only_a_sliver(bench, queue)
+    money = bench.budget().room().now
+    load.short_of = _leaves_only_a_sliver(bench.state.in_flight, queue, money)
     if load.short_of:
         return load
     with Spool(options.model) as spool:
@@ -140,7 +142,15 @@ def send_batch(bench: Workbench, queue: Queue) -> Load:
         def encode(first: int, contents: Sequence[Content], own: Sequence[str | None] | None) -> list[bytes]:
             return bench.writer.lines(load.token, first, contents, own)
 
-        fill(bench, load, encode, spool.add, max_bytes=host.max_bytes - spool.size, queue_tokens=queue.tokens)
+        fill(
+            bench,
+            load,
+            encode,
+            spool.add,
+            money=money,
+            max_bytes=host.max_bytes - spool.size,
+            queue_tokens=queue.tokens,
+        )
         if load and (
             batch := claim(bench, load, upload_id=gateway.upload(spool, load.token), refusals=queue.refusals + 1)
         ):
@@ -148,12 +158,10 @@ def send_batch(bench: Workbench, queue: Queue) -> Load:
     return load
 
 
-def _leaves_only_a_sliver(bench: Workbench, queue: Queue) -> str | None:
+def _leaves_only_a_sliver(in_flight: list[Batch], queue: Queue, money: Amount) -> str | None:
     """A sliver is not worth a batch, or even a look at the rows, while an open batch will soon make far more room."""
-    in_flight = bench.state.in_flight
     if any(10 * queue.tokens < batch.estimated_tokens for batch in in_flight):
         return "queue"
-    money = bench.budget().room().now
     return "money" if any(10 * money.pico < batch.hold_pico for batch in in_flight) else None
 
 

@@ -7,8 +7,8 @@ import msgspec
 
 from ..batches import BatchStatus, Counts, State
 from ..hosts import ModelRef
-from .base import BatchApi, Call, Download, Framing, Payload, Wire, present, segment
-from .codec import decode
+from .base import Call, Download, Framing, Payload, Wire, segment
+from .routes import BatchRoutes
 
 
 class _Counts(Wire):
@@ -52,16 +52,10 @@ class _Batch(Wire):
         )
 
 
-class _Listing(Wire):
-    data: list[_Batch]
-    has_more: bool = False
-
-
-_BATCH = msgspec.json.Decoder(_Batch)
-_LISTING = msgspec.json.Decoder(_Listing)
-
-
-class AnthropicBatches(BatchApi):
+class AnthropicBatches(BatchRoutes):
+    batch_decoder = msgspec.json.Decoder(_Batch)
+    path = "messages/batches"
+    cursor_name = "after_id"
     labelled = False
 
     @staticmethod
@@ -69,23 +63,7 @@ class AnthropicBatches(BatchApi):
         return Framing(b'{"custom_id":"', b'","params":', b'{"requests":[', b"]}")
 
     def create(self, payload: Payload, token: str, upload_id: str | None, display_name: str | None) -> Call:
-        return Call("POST", f"{self.url}/messages/batches", content=payload)
-
-    def status(self, batch_id: str) -> Call:
-        return Call("GET", f"{self.url}/messages/batches/{segment(batch_id)}")
-
-    def read_status(self, content: bytes) -> BatchStatus:
-        return decode(_BATCH, content).uniform()
-
-    def listing(self, size: int, cursor: str | None) -> Call:
-        return Call("GET", f"{self.url}/messages/batches", present(limit=size, after_id=cursor))
-
-    def read_listing(self, content: bytes) -> tuple[list[BatchStatus], str | None]:
-        page = decode(_LISTING, content)
-        return [batch.uniform() for batch in page.data], page.data[-1].id if page.has_more and page.data else None
-
-    def cancel(self, batch_id: str) -> Call:
-        return Call("POST", f"{self.url}/messages/batches/{segment(batch_id)}/cancel")
+        return Call("POST", f"{self.url}/{self.path}", content=payload)
 
     def download(self, ref: str) -> Download:
         # Behind a gateway `results_url` still names Anthropic, so only its path is used, under our base URL.

@@ -1,14 +1,13 @@
 """OpenAI's Files and Batches API, which Azure speaks too."""
 
-from typing import Any, ClassVar
-
 import msgspec
 
 from ..batches import BatchStatus, Counts, State
 from ..hosts import ModelRef
-from .base import BatchApi, Call, Download, FileBatchApi, Flow, Framing, Payload, Wire, present, segment
+from .base import Call, Download, FileBatchApi, Flow, Framing, Payload, Wire, present, segment
 from .codec import decode, encode
 from .outcomes import Fault
+from .routes import BatchRoutes
 
 ENDPOINTS = {"openai-responses": "/v1/responses", "openai-chat": "/v1/chat/completions"}
 
@@ -78,37 +77,7 @@ class _Batch(Wire):
         )
 
 
-class _Listing(Wire):
-    data: list[msgspec.Raw]
-    has_more: bool = False
-
-
 _FILE = msgspec.json.Decoder(_File)
-_LISTING = msgspec.json.Decoder(_Listing)
-
-
-class BatchRoutes(BatchApi):
-    """The status, listing and cancel calls, which other hosts copy while changing the batch object."""
-
-    batch_decoder: ClassVar[msgspec.json.Decoder[Any]]
-
-    def status(self, batch_id: str) -> Call:
-        return Call("GET", f"{self.url}/batches/{segment(batch_id)}")
-
-    def read_status(self, content: bytes) -> BatchStatus:
-        status: BatchStatus = decode(self.batch_decoder, content).uniform()
-        return status
-
-    def listing(self, size: int, cursor: str | None) -> Call:
-        return Call("GET", f"{self.url}/batches", present(limit=size, after=cursor))
-
-    def read_listing(self, content: bytes) -> tuple[list[BatchStatus], str | None]:
-        page = decode(_LISTING, content)
-        batches = [self.read_status(bytes(batch)) for batch in page.data]
-        return batches, batches[-1].id if page.has_more and batches else None
-
-    def cancel(self, batch_id: str) -> Call:
-        return Call("POST", f"{self.url}/batches/{segment(batch_id)}/cancel")
 
 
 class OpenAIBatches(BatchRoutes, FileBatchApi):

@@ -8,9 +8,10 @@ from ..batches import BatchStatus
 from ..hosts import ModelRef
 from .base import Call, Download, Framing, Payload, Wire, present, segment
 from .codec import decode, encode
-from .openai_batches import ENDPOINTS, STATES, BatchRoutes, RequestCounts
+from .openai_batches import ENDPOINTS, STATES, RequestCounts
 from .openai_common import Costed
 from .outcomes import Fault
+from .routes import BatchRoutes
 
 _PAGE_ROWS = 500
 

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from deuz_airflow.core.errors import BatchError
+from deuz_airflow.table.chunks import joined
 from deuz_airflow.table.sources.values import as_text, plain
 
 MAX_BATCH_ROWS = 8192
@@ -96,13 +97,13 @@ def even_batches(batches: Iterable[pa.RecordBatch], schema: pa.Schema, limit: in
     for batch in batches if limit is None else _head(batches, limit):
         for piece in _pieces(batch, schema):
             if held and (rows + len(piece) > MAX_BATCH_ROWS or size + piece.nbytes > MAX_BATCH_BYTES):
-                yield _merge(held)
+                yield joined(held)
                 held, rows, size = [], 0, 0
             held.append(piece)
             rows += len(piece)
             size += piece.nbytes
     if held:
-        yield _merge(held)
+        yield joined(held)
 
 
 def _head(batches: Iterable[pa.RecordBatch], limit: int) -> Iterator[pa.RecordBatch]:
@@ -126,7 +127,3 @@ def _halves(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
     else:
         yield from _halves(batch.slice(0, len(batch) // 2))
         yield from _halves(batch.slice(len(batch) // 2))
-
-
-def _merge(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
-    return batches[0] if len(batches) == 1 else pa.concat_batches(batches)
