@@ -29,10 +29,10 @@ class Wait:
     spent_usd: float | None
     need: Literal["any", "all"] = "any"
 
-    def watch_arguments(self) -> dict[str, Any]:
+    def watch_arguments(self, **changes: Any) -> dict[str, Any]:
         """The arguments of `Gateway.watch` and `awatch`."""
         names = ("batch_ids", "interval", "until", "progressed_at", "stall_seconds", "need")
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in names} | changes
 
     def progress(self, statuses: "Sequence[BatchStatus]" = ()) -> "Progress":
         phases = ", ".join(sorted({status.provider_state for status in statuses}))

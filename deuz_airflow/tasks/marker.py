@@ -1,7 +1,8 @@
 """What a task remembers of having begun a run, so that a later try can tell a lost state folder from none.
 
 It lives in the task's state store. Airflow 3.4 empties that when one task is cleared, so for an output on local disk,
-which the next worker may not see, a Variable holds a copy until the output is published.
+which the next worker may not see, a Variable holds a copy until the output is published. After that the run is one
+entry in a Variable of the task's, so that Variables do not pile up run after run.
 """
 
 from hashlib import sha256
@@ -10,6 +11,8 @@ from typing import NamedTuple
 from airflow.sdk import Context, Variable
 
 from deuz_airflow.tasks.handle import RUN_KEY, RunHandle
+
+_PUBLISHED_KEPT = 1000
 
 
 class Marker(NamedTuple):
@@ -34,9 +37,20 @@ def write_marker(context: Context, run: RunHandle) -> None:
         Variable.set(_variable(run), stored, "An unfinished deuz run. It goes when published.", serialize_json=True)
 
 
-def drop_copy(run: RunHandle) -> None:
+def mark_published(run: RunHandle) -> None:
     if _is_local(run):
+        runs = list(dict.fromkeys([_entry(run), *_published(run)]))[:_PUBLISHED_KEPT]
+        Variable.set(_task_variable(run), runs, "A deuz task's runs that wrote to local disk.", serialize_json=True)
         Variable.delete(_variable(run))
+
+
+def was_published(context: Context, run: RunHandle) -> bool:
+    """Whether an earlier try published this output on some worker's local disk."""
+    return context["ti"].try_number > 1 and _is_local(run) and _entry(run) in _published(run)
+
+
+def _published(run: RunHandle) -> list[str]:
+    return list(Variable.get(_task_variable(run), [], deserialize_json=True))
 
 
 def _is_local(run: RunHandle) -> bool:
@@ -44,4 +58,16 @@ def _is_local(run: RunHandle) -> bool:
 
 
 def _variable(run: RunHandle) -> str:
-    return f"{RUN_KEY}_{sha256(f'{run.claim.owner}/{run.run_id}'.encode()).hexdigest()[:16]}"
+    return f"{RUN_KEY}_{_short(run.claim.owner, run.run_id)}"
+
+
+def _task_variable(run: RunHandle) -> str:
+    return f"deuz_published_{_short(run.claim.owner)}"
+
+
+def _entry(run: RunHandle) -> str:
+    return _short(run.run_id, run.output_path)
+
+
+def _short(*names: str) -> str:
+    return sha256("/".join(names).encode()).hexdigest()[:16]

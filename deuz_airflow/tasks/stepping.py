@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from airflow.sdk import BaseOperator, Context
@@ -11,7 +10,7 @@ from deuz_airflow.core.errors import NotFoundError
 from deuz_airflow.table.options import LiveOptions
 from deuz_airflow.table.waiting import Progress, ProgressLog, Wait
 from deuz_airflow.tasks.handle import RunHandle, sparing_retries
-from deuz_airflow.tasks.marker import drop_copy
+from deuz_airflow.tasks.marker import mark_published
 from deuz_airflow.ui.link import BatchesLink
 
 if TYPE_CHECKING:
@@ -22,7 +21,7 @@ if TYPE_CHECKING:
 def still_open(wait: Wait, bench: "Workbench", report: Callable[[Progress], object]) -> bool:
     """Look once at what a run waits for."""
     try:
-        watched = bench.gateway(wait.model).watch(**replace(wait, until=time.time()).watch_arguments())
+        watched = bench.gateway(wait.model).watch(**wait.watch_arguments(until=time.time()))
     except NotFoundError:
         # The next step meets the same error, and knows what it means.
         return False
@@ -76,7 +75,7 @@ class SteppingOperator(BaseOperator):
             self._lineage = Lineage.of(bench, None)
             return run.as_json()
         self._lineage = Lineage.of(bench, outcome.output_path)
-        drop_copy(run)
+        mark_published(run)
         return reporting.announce(self, context, outcome)
 
     def progress_log(self) -> ProgressLog:

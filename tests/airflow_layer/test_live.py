@@ -1,6 +1,7 @@
 """What `dag.test()` can't show: a real scheduler and triggerer, clears, approvals and listeners."""
 
 import json
+import shutil
 import socket
 from collections import Counter
 from contextlib import suppress
@@ -73,7 +74,7 @@ def test_the_sensor_defers_and_outlives_its_triggerer_and_a_clear(airflow, sim, 
     batches, bill = len(sim.batches), sim.bill
     run = airflow.trigger("classify_table", table_conf(tmp_path, range(30)))
     run.until("wait", "deferred")
-    airflow.until(lambda: "DeuzBatchTrigger" in run.log("wait"), "the trigger's first line")
+    airflow.until(lambda: "deuz_airflow.triggers" in run.log("wait"), "the trigger's first line")
     airflow.stop("triggerer")
     airflow.start("triggerer")
     run.clear("wait")
@@ -129,7 +130,23 @@ def test_a_clear_reads_the_source_again_and_keeps_the_open_batch_or_stops_if_it_
     assert run.finish() == "success"
     assert column(tmp_path / "labels.parquet", "ticket_id") == list(range(5))
     assert len(sim.requests) == before + 5
-    assert airflow.call("GET", "/variables")["variables"] == []
+    assert not [each for each in airflow.call("GET", "/variables")["variables"] if "deuz_run" in each["key"]]
+
+
+def test_a_clear_after_publishing_pays_nothing_whether_or_not_the_worker_sees_the_output(airflow, sim, tmp_path):
+    run = airflow.trigger("classify_table", table_conf(tmp_path, range(3)))
+    assert run.finish() == "success"
+    paid = len(sim.requests)
+    shutil.rmtree(tmp_path / "_deuz")
+    (tmp_path / "labels.parquet").rename(tmp_path / "on another disk")
+    run.clear("submit", downstream=True)
+    assert run.finish() == "failed"
+    assert "Put output_path on storage that all workers share" in run.log("submit")
+
+    (tmp_path / "on another disk").rename(tmp_path / "labels.parquet")
+    run.clear("submit", downstream=True)
+    assert run.finish() == "success"
+    assert len(sim.requests) == paid
 
 
 def test_clearing_only_the_collect_task_resends_the_failed_rows(airflow, sim, tmp_path):
