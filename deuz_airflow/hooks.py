@@ -1,10 +1,10 @@
 """The `deuz` connection: an API key, a base URL and headers."""
 
-import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 from weakref import WeakValueDictionary
@@ -15,7 +15,7 @@ from airflow.sdk.log import amask_secret, mask_secret
 
 from deuz_airflow.core.errors import AuthenticationError, BatchError
 from deuz_airflow.core.hosts import HOSTS, parse_model
-from deuz_airflow.core.pacer import wait_for_turn
+from deuz_airflow.core.pacer import start_in_turn
 from deuz_airflow.provider import PROVIDERS
 
 if TYPE_CHECKING:
@@ -49,14 +49,12 @@ class DeuzHook(BaseHook):
 
     async def aget_gateway(self, model: str) -> "Gateway":
         """`get_gateway` for a trigger, which must not block its event loop. Triggers with equal settings share one."""
-        await wait_for_turn()
+        await start_in_turn(lambda: import_module("deuz_airflow.core.gateway"))
         with self._explained_if_missing():
             connection = await self.aget_connection(self.deuz_conn_id)
         account = _Account.of(connection, await connection.aextra_dejson())
         await amask_secret(account.secrets)
-        # In a thread, because the first one loads the providers' modules.
-        gateway = await asyncio.to_thread(account.gateway, model)
-        return _IN_USE.setdefault((model, repr(account.arguments(model))), gateway)
+        return _IN_USE.setdefault((model, repr(account.arguments(model))), account.gateway(model))
 
     def test_connection(self) -> tuple[bool, str]:
         """Make one free call that needs the key."""

@@ -42,7 +42,7 @@ class DeuzBatchTrigger(BaseTrigger):
     async def run(self) -> AsyncIterator[TriggerEvent]:
         try:
             gateway = await DeuzHook(self.deuz_conn_id).aget_gateway(self.wait.model)
-            arguments = self.wait.watch_arguments() | {"until": _wakes_by(self.wait)}
+            arguments = self.wait.watch_arguments(until=_wakes_by(self.wait))
             watched = await gateway.awatch(**arguments, on_status=self._report)
         except NotFoundError:
             # The task meets the same error, and knows what it means.

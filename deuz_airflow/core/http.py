@@ -1,6 +1,5 @@
 """The only module that touches the network: it sends `Call`s, repeats them, and turns failures into our errors."""
 
-import asyncio
 import re
 import ssl
 import threading
@@ -28,7 +27,7 @@ from .errors import (
     ServerError,
     retry_after,
 )
-from .pacer import wait_for_turn
+from .pacer import start_in_turn
 from .providers.base import Call, Flow, Payload, Response
 from .providers.codec import UNREADABLE
 from .providers.outcomes import Fault, error_class, read_fault
@@ -46,8 +45,6 @@ _POST_TIMEOUT = httpx.Timeout(900, connect=15)
 # Idle connections go before servers drop them, since a paid call on a dead one would count as "may have arrived".
 _LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=None, keepalive_expiry=2)
 _MOST_REDIRECTS = 5
-# Several threads that each load the certificates would keep the event loop from its turn.
-_SETTING_UP = threading.Lock()
 _NEVER_LEFT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout, httpx.ProxyError, httpx.UnsupportedProtocol)
 _SECONDS = re.compile(r"\d{1,9}(\.\d+)?")
 _RETRY_DELAY = re.compile(r"'retryDelay': '([\d.]+)s'")
@@ -126,8 +123,7 @@ class Http:
 
     async def afetch(self, call: Call, read: Callable[[bytes], T]) -> T:
         """`fetch` for an event loop. It keeps no connection, so thousands of sleeping watchers hold no socket."""
-        await wait_for_turn()
-        client = await asyncio.to_thread(self._new_async_client)
+        client = await start_in_turn(self._new_async_client)
         try:
             with self._translated(call):
                 request = self._request(call)
@@ -148,9 +144,8 @@ class Http:
 
     def _new_async_client(self) -> httpx.AsyncClient:
         """Runs in a thread: it loads certificates, proxy settings and modules."""
-        with _SETTING_UP:
-            _load_async_backend()
-            return httpx.AsyncClient(transport=self._transport, verify=_tls_context())
+        _load_async_backend()
+        return httpx.AsyncClient(transport=self._transport, verify=_tls_context())
 
     def _open(self, call: Call) -> httpx.Response:
         with self._lock:

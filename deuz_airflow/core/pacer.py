@@ -5,7 +5,11 @@ waiting task holds, here or in its callers, is kept to few objects.
 """
 
 import asyncio
+from collections.abc import Callable
+from typing import TypeVar
 from weakref import WeakValueDictionary
+
+T = TypeVar("T")
 
 _SECONDS_BETWEEN_STARTS = 0.003
 _MOST_OPEN_CALLS = 64
@@ -21,7 +25,8 @@ def places_at(base_url: str) -> asyncio.Semaphore:
     return _PLACES.setdefault((asyncio.get_running_loop(), base_url), asyncio.Semaphore(_MOST_OPEN_CALLS))
 
 
-async def wait_for_turn() -> None:
-    """Spread out the running loop's work. Tasks that start together would otherwise all run in one turn of it."""
+async def start_in_turn(set_up: Callable[[], T]) -> T:
+    """Wait for a turn, then run a blocking set-up in a thread. Tasks that start together would stall the loop."""
     async with _TURNS.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
         await asyncio.sleep(_SECONDS_BETWEEN_STARTS)
+        return await asyncio.to_thread(set_up)

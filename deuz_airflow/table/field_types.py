@@ -69,7 +69,7 @@ class _Scalar:
 class _List:
     def __init__(self, item: "Column") -> None:
         self._item = item
-        self.type = pa.list_(pa.field("element", item.type))
+        self.type: pa.DataType = pa.list_(pa.field("element", item.type))
 
     def array(self, values: Values) -> pa.Array:
         lists = values.items
@@ -83,7 +83,7 @@ class _List:
 class _Struct:
     def __init__(self, parts: "dict[str, Column]") -> None:
         self._parts = parts
-        self.type = pa.struct({name: part.type for name, part in parts.items()})
+        self.type: pa.DataType = pa.struct({name: part.type for name, part in parts.items()})
 
     def array(self, values: Values) -> pa.Array:
         parts = [part.array(values.part(name)) for name, part in self._parts.items()]
