@@ -126,6 +126,9 @@ class _Chunk:
                 texts.append(_sendable(next(rendered)) if is_asked else None)
         except Exception as error:
             raise self._failure(template.option, len(texts), error) from None
+        if next(rendered, None) is not None:
+            # Rows would get each other's prompts. No known template does this, but Jinja does not rule it out.
+            raise BatchError(f"`{template.option}` gave more texts than there are rows. Simplify the template.")
         return texts
 
     def _cells(self, name: str) -> list[Any]:
@@ -183,7 +186,8 @@ def _mended(value: Any) -> Any:
 
 def _render_once(template: RowTemplate) -> str | None:
     try:
-        return _sendable(next(template.render([(Row(),) * template.takes_row])))
+        (text,) = template.render([(Row(),) * template.takes_row])
+        return _sendable(text)
     except Exception as error:
         raise BatchError(f"`{template.option}` could not be rendered: {type(error).__name__}: {error}") from error
 

@@ -183,9 +183,18 @@ def test_only_the_context_that_a_template_uses_is_read():
         ("{% set seen = [] %}{% do seen.append(row.text) %}{{ seen | join }}", ["a", "b"]),
         ("{% set vars = vars.start ~ row.text %}{{ vars }}", ["<a", "<b"]),
         ("{% for n in 'xyz' %}{{ loop.index }}{{ row.text }}{% break %}{% endfor %}", ["1a", "1b"]),
+        ("{% set loop = 3 %}{{ row.text }}", ["a", "b"]),
         ("{{ row.text }}{{ loop is defined }}", ["aFalse", "bFalse"]),
         ("{% for n in [] %}{% else %}{{ row.text }}{{ loop is defined }}{% endfor %}", ["aFalse", "bFalse"]),
     ],
 )
 def test_nothing_carries_over_from_one_row_to_the_next(bench, template, expected):
     assert bench.prompts([{"text": "a"}, {"text": None}, {"text": "b"}], template, vars={"start": "<"})[::2] == expected
+
+
+@pytest.mark.parametrize("context", ["with", "without"])
+def test_each_row_gets_its_own_prompt_around_an_included_file(bench, tmp_path, context):
+    (tmp_path / "rules.txt").write_text("Rules.")
+    (tmp_path / "prompt.j2").write_text(f"{{% include 'rules.txt' {context} context %}} {{{{ row.text }}}}")
+    prompts = bench.prompts([{"text": "a"}, {"text": "b"}], None, prompt_file=tmp_path / "prompt.j2")
+    assert prompts == ["Rules. a", "Rules. b"]

@@ -39,7 +39,7 @@ class RowTemplate:
         trees, all_known = _with_included(tree, sandbox)
         names = _check_names(self.option, trees, columns, values, sandbox.globals)
         # What can't stand inside a loop of ours is rendered in the ordinary way, which is ten times slower.
-        as_loop = not any(_find([tree], (nodes.Extends, nodes.Block))) and not _speaks_of_outer_loop(tree)
+        as_loop = _fits_in_a_loop(tree)
         uses = _RowUses(columns, _guarded(trees, ("defined", "undefined")))
         for each in trees:
             uses.visit(each, each is tree and as_loop and not _sets_row(tree))
@@ -134,9 +134,15 @@ def _in_a_loop(tree: nodes.Template, parameters: list[str], sandbox: PromptSandb
     return nodes.Template([loop.set_lineno(1).set_environment(sandbox)], lineno=1, environment=sandbox)
 
 
+def _fits_in_a_loop(tree: nodes.Template) -> bool:
+    # Jinja sends what is included without context straight to the output, past any filter around it.
+    bypasses = any(not include.with_context for include in tree.find_all(nodes.Include))
+    return not (bypasses or any(_find([tree], (nodes.Extends, nodes.Block))) or _speaks_of_outer_loop(tree))
+
+
 def _speaks_of_outer_loop(node: nodes.Node) -> bool:
     """Whether `loop`, `break` or `continue` is used outside the template's own loops."""
-    if _is_name(node, "loop") or isinstance(node, nodes.Break | nodes.Continue):
+    if isinstance(node, nodes.Break | nodes.Continue) or (isinstance(node, nodes.Name) and node.name == "loop"):
         return True
     outside = node.iter_child_nodes(exclude=("body",) if isinstance(node, nodes.For) else None)
     return any(map(_speaks_of_outer_loop, outside))

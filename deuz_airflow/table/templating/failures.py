@@ -39,7 +39,8 @@ def _cause(error: Exception) -> str:
     cause = f"{type(error).__name__}: {error}"
     # The first frame is ours. The next is the user's function, unless it is Jinja's or ours too.
     for frame in traceback.extract_tb(error.__traceback__)[1:2]:
-        if Path(frame.filename).parent.name != "jinja2" and Path(frame.filename).parent != Path(__file__).parents[1]:
+        folder = Path(frame.filename).parent
+        if folder.name != "jinja2" and not folder.is_relative_to(Path(__file__).parents[1]):
             return f"in {frame.name} at line {frame.lineno}, {cause}"
     return cause
 

@@ -16,6 +16,7 @@ from deuz_airflow.table.templating.cells import NULL, Record, as_plain
 AS_DICT = "_as_dict"
 """A filter for the compiler, which gives `row.items()` the method even beside a column named `items`."""
 AS_TEXT = "_as_text"
+"""A filter for the compiler, which changes nothing but makes Jinja join what it encloses."""
 
 _ANSWER_FOR_NULL = {"length", "count", "wordcount", "list"}
 _TAKE_A_FALLBACK = {"int", "float"}
