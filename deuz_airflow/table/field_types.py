@@ -9,7 +9,7 @@ from datetime import UTC, date, datetime, time, timedelta
 from decimal import Context, Decimal, DecimalException, Inexact, InvalidOperation
 from enum import Enum
 from itertools import accumulate, chain
-from operator import attrgetter, methodcaller
+from operator import methodcaller
 from types import NoneType
 from typing import Any
 
@@ -41,7 +41,7 @@ class Values:
         """One field of each."""
         if self.has_nulls or any(issubclass(kind, dict) for kind in self.kinds):
             return Values([None if item is None else _part(item, name) for item in self.items])
-        return Values(list(map(attrgetter(name), self.items)))
+        return Values([getattr(item, name) for item in self.items])
 
     def nulls(self) -> pa.Array | None:
         return pa.array([item is None for item in self.items], pa.bool_()) if self.has_nulls else None

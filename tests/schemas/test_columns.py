@@ -1,4 +1,5 @@
 import csv
+import gc
 import json
 import sys
 from dataclasses import dataclass
@@ -219,3 +220,13 @@ def test_banking77_runs_with_its_labels_as_an_enum(bench):
     assert len(bench.sent_schema["properties"]["x"]["enum"]) == 77
     assert table.num_rows == 3080
     assert table["x"].to_pylist() == table["category"].to_pylist()
+
+
+def test_values_that_do_not_fit_are_found_anywhere_among_many_nested_ones(bench):
+    inner = create_model("Inner", **{"a.b": (list[int], ...)})
+    bad = {0, 1, 300, 499, 500, 699}
+    replies = [{"x": {"a.b": [n, 2**63] if n in bad else [n]}, "n": n} for n in range(700)]
+    table = bench.answers(create_model("Answer", x=(inner, ...), n=(int, ...)), replies)
+    assert table["x"].to_pylist() == [None if n in bad else {"a.b": [n]} for n in range(700)]
+    assert table["n"].to_pylist() == [None if n in bad else n for n in range(700)]
+    assert gc.isenabled()
