@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from hashlib import sha256
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from deuz_airflow.core.client import BatchClient
     from deuz_airflow.core.gateway import Gateway
 
-_IN_USE: "WeakValueDictionary[tuple[str, str], Gateway]" = WeakValueDictionary()
+_IN_USE: "WeakValueDictionary[bytes, Gateway]" = WeakValueDictionary()
 
 
 class DeuzHook(BaseHook):
@@ -54,7 +55,8 @@ class DeuzHook(BaseHook):
             connection = await self.aget_connection(self.deuz_conn_id)
         account = _Account.of(connection, await connection.aextra_dejson())
         await amask_secret(account.secrets)
-        return _IN_USE.setdefault((model, repr(account.arguments(model))), account.gateway(model))
+        settings = sha256(repr((model, account.arguments(model))).encode()).digest()
+        return _IN_USE.setdefault(settings, account.gateway(model))
 
     def test_connection(self) -> tuple[bool, str]:
         """Make one free call that needs the key."""

@@ -8,7 +8,7 @@ from airflow.sdk import BaseOperator, Context
 
 from deuz_airflow.table.options import LiveOptions
 from deuz_airflow.tasks.handle import RUN_KEY, RunHandle, sparing_retries
-from deuz_airflow.tasks.marker import read_marker, was_published, write_marker
+from deuz_airflow.tasks.marker import misses_published_output, read_marker, write_marker
 from deuz_airflow.tasks.options import TableOperator, takes_options
 from deuz_airflow.tasks.stepping import SteppingOperator
 
@@ -40,9 +40,8 @@ class DeuzBatchOperator(SteppingOperator, TableOperator):
                 # For the Batches tab. Every try starts without it, so it goes first, before anything can fail.
                 ti.xcom_push(RUN_KEY, run.as_json())
                 was_here = earlier is not None and earlier.output_path == run.output_path
-                # A published output holds every answer, so where it can be seen the state folder is not needed.
-                lost_output = was_published(context, run) and not bench.output.fs.exists(bench.output.path)
-                must_exist = is_retry or ((was_here or lost_output) and not options.fresh)
+                has_begun = was_here or misses_published_output(context, run)
+                must_exist = is_retry or (has_begun and not options.fresh)
                 Engine(bench, self.progress_log()).begin(options, run.claim, must_exist=must_exist)
                 write_marker(context, run)
                 return self.advance(context, bench, run)

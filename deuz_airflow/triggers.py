@@ -62,7 +62,7 @@ class DeuzBatchTrigger(BaseTrigger):
 
 def defer_for(task: BaseOperator, deuz_conn_id: str, wait: Wait, **echo: Any) -> NoReturn:
     """Free the worker until the wait is over, then call the task's `execute_complete`."""
-    # Airflow's own timeout only catches a triggerer that is gone, since the trigger always fires before it.
+    # Airflow's own timeout is for a triggerer that is gone or stuck. A healthy trigger fires well before it.
     timeout = timedelta(seconds=max(0, _stalls_at(wait) - time.time())) + _TRIGGERER_GRACE
     trigger = DeuzBatchTrigger(deuz_conn_id, asdict(wait), echo)
     task.defer(trigger=trigger, method_name="execute_complete", timeout=timeout)

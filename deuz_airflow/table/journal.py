@@ -58,7 +58,8 @@ class Journal:
             raise BatchError(
                 f"There is no run state in {self.folder.root.url}. If an earlier try or task made it, this worker "
                 "cannot see it, and starting afresh could pay twice. Put output_path on storage that all workers "
-                "share, or restore the folder. If it was deleted on purpose, start a new run.",
+                "share, or restore the folder. If it was deleted on purpose, start a new run, or pay for every row "
+                "again with fresh=True.",
                 "stopped",
             )
         return self._state

@@ -64,6 +64,7 @@ def take_snapshot(bench: Workbench, reading: Reading) -> Snapshot:
 
 def _needing_no_prompt(bench: Workbench, options: TableOptions) -> pa.Array:
     """The hashes that the output answers for good. On a nightly run, their prompts would be half the snapshot."""
+    # `include_prompt` publishes every prompt, and under `retry_on` a stricter validator sends old rows again.
     if options.shares_answers and not (options.fresh or options.include_prompt or "invalid" in options.retry_on):
         footer = read_own_footer(bench.output)
         if footer and footer.shares_answers:
@@ -114,6 +115,7 @@ def match(bench: Workbench, state: State, snapshot: Snapshot, options: StoredOpt
         answers = _plus(answers, write_answers(bench.folder, "borrowed", records, bench.clock.now()))
 
     todo = np.flatnonzero(matching.wanted)
+    # Only if the answers that the snapshot counted on have gone since.
     if snapshot.left_out is not None and snapshot.left_out[todo].any():
         raise replaced_meanwhile(bench.output)
     run = replace(run, todo=pack(todo), stopped=None, summary=None, notes=run.notes + matching.warnings)

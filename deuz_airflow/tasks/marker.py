@@ -6,6 +6,7 @@ entry in a Variable of the task's, so that Variables do not pile up run after ru
 """
 
 from hashlib import sha256
+from pathlib import Path
 from typing import NamedTuple
 
 from airflow.sdk import Context, Variable
@@ -44,9 +45,11 @@ def mark_published(run: RunHandle) -> None:
         Variable.delete(_variable(run))
 
 
-def was_published(context: Context, run: RunHandle) -> bool:
-    """Whether an earlier try published this output on some worker's local disk."""
-    return context["ti"].try_number > 1 and _is_local(run) and _entry(run) in _published(run)
+def misses_published_output(context: Context, run: RunHandle) -> bool:
+    """Whether an earlier try published this output on local disk, and this worker does not see it."""
+    if context["ti"].try_number == 1 or not _is_local(run) or Path(run.output_path).exists():
+        return False
+    return _entry(run) in _published(run)
 
 
 def _published(run: RunHandle) -> list[str]:
