@@ -15,7 +15,7 @@ import pandas as pd
 from deuz_airflow import BatchClient, BatchRequest, run_table
 from deuz_airflow.testing import ManualClock, Simulator
 from tests.benchmarks.contenders import KEY
-from tests.benchmarks.rig import ANTHROPIC, CHAT, Rig, provider, python
+from tests.benchmarks.rig import ANTHROPIC, CHAT, Rig, best, provider, python
 from tests.benchmarks.tables import NON_LATIN
 from tests.support.watched_store import watch_store
 
@@ -38,17 +38,18 @@ def peers(rig):
 
 
 def scale(rig):
-    """Larger tables and a rerun, best of two, and a report"""
+    """Larger tables and a rerun, best of three, and a report"""
     rounds = []
-    for _ in range(2):
+    for _ in range(3):
         with provider() as url:
             small, large = (rig.measure("run_table", url, rows) for rows in (100_000, 1_000_000))
             changed = rig.table(1_000_000, change_every=100)
             rounds.append((small, large, rig.measure("run_table", url, 1_000_000, changed, output=large.output)))
-    small, large, again = (min(tries, key=lambda figures: figures.cpu) for tries in zip(*rounds, strict=True))
+    small, large, again = map(best, zip(*rounds, strict=True))
     show("100,000 rows", small)
     show("1,000,000 rows", large, f"{large.cpu / small.cpu:.1f} x 100,000")
     show("the same with 1% changed", again, f"{again.cpu / large.cpu:.2f} x the first run")
+    print("  round by round: " + ", ".join(f"{rerun.cpu / first.cpu:.2f}" for _, first, rerun in rounds))
     with provider() as url:
         page = rig.measure("report", url, 1_000_000, output=large.output)
         show("a report on it", page, f"{page.wall:.1f} s of wall time, {page.result / 1e6:.2f} MB page")

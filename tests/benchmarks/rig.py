@@ -28,6 +28,12 @@ def provider(*arguments):
         yield process.stdout.readline().strip()
 
 
+def best(tries):
+    """The try with the least CPU, since noise only adds to it, but with the most memory that any took."""
+    fastest = min(tries, key=lambda figures: figures.cpu)
+    return SimpleNamespace(**vars(fastest) | {"mb": max(figures.mb for figures in tries)})
+
+
 class Rig:
     def __init__(self, folder):
         self.folder = folder
@@ -65,4 +71,4 @@ class Rig:
         return figures
 
     def best_of(self, times, *arguments, **options):
-        return min((self.measure(*arguments, **options) for _ in range(times)), key=lambda figures: figures.cpu)
+        return best([self.measure(*arguments, **options) for _ in range(times)])
