@@ -10,12 +10,15 @@ from typing import IO
 
 from fsspec import AbstractFileSystem
 from fsspec.asyn import AsyncFileSystem
+from fsspec.spec import AbstractBufferedFile
 
 from deuz_airflow.core.errors import BatchError
 from deuz_airflow.table.environment import Location
 
 SUFFIX = ".parquet"
 _BLOCK_BYTES = 8 << 20
+_COLUMN_BLOCK_BYTES = 1 << 18
+"""Outputs are read a few columns at a time, so a long read-ahead would fetch all the others too."""
 
 
 def new_id(now: float) -> str:
@@ -23,9 +26,9 @@ def new_id(now: float) -> str:
     return f"{int(now)}-{secrets.token_hex(6)}"
 
 
-def open_uncached(location: Location) -> IO[bytes]:
+def open_uncached(location: Location, block_size: int = _COLUMN_BLOCK_BYTES) -> IO[bytes]:
     location.fs.invalidate_cache()
-    file: IO[bytes] = location.fs.open(location.path, "rb", block_size=_BLOCK_BYTES)
+    file: IO[bytes] = location.fs.open(location.path, "rb", block_size=block_size)
     return file
 
 
@@ -58,8 +61,8 @@ class StateFolder:
 
     def open(self, name: str) -> IO[bytes]:
         """A small file is fetched whole, since on an object store each seek in it would be one more call."""
-        file = open_uncached(self.root / name)
-        if self.root.is_local or getattr(file, "size", 0) > _BLOCK_BYTES:
+        file = open_uncached(self.root / name, _BLOCK_BYTES)
+        if not isinstance(file, AbstractBufferedFile) or file.size > _BLOCK_BYTES:
             return file
         with file:
             return io.BytesIO(file.read())
