@@ -1,7 +1,6 @@
 """Prints every figure of docs/performance.md. Name parts to run only those: `tox -e bench -- peers scale`."""
 
 import json
-import logging
 import os
 import sqlite3
 import sys
@@ -15,9 +14,8 @@ import pandas as pd
 from deuz_airflow import BatchClient, BatchRequest, run_table
 from deuz_airflow.testing import ManualClock, Simulator
 from tests.benchmarks.contenders import KEY
-from tests.benchmarks.rig import ANTHROPIC, CHAT, Rig, best, provider, python
+from tests.benchmarks.rig import ANTHROPIC, CHAT, Rig, best, object_store, provider, python
 from tests.benchmarks.tables import NON_LATIN
-from tests.support.watched_store import watch_store
 
 
 def show(name, figures, note=""):
@@ -72,23 +70,22 @@ def waves(rig):
         many = rig.measure("run_table", url, 200_000, batch_size=1000, max_enqueued_tokens=600_000)
         show("200 waves", many, f"{many.cpu / fewest.cpu:.2f} x")
 
-    calls, marks = [], []
-    watch_store(lambda operation, path, stage: stage == "before" and calls.append((operation, path)))
-    sim = Simulator(clock=ManualClock(), batch_seconds=600)
-    run_table(
-        [{"text": f"row {n:04}"} for n in range(200)],
-        "watched://lake/out.parquet",
-        model=CHAT,
-        prompt="{{ row.text }}",
-        max_enqueued_tokens=250,
-        on_progress=lambda progress: progress.phase == "Sending" and marks.append(len(calls)),
-        api_key=sim.api_key,
-        base_url=sim.url,
-        transport=sim.transport,
-        clock=sim.clock,
-    )
-    each_wave = Counter(operation for operation, _ in calls[marks[2] : marks[4]])
-    print(f"  storage calls in a step that collects one batch and sends the next: {dict(each_wave)}")
+    with object_store() as (_, calls):
+        marks, sim = [], Simulator(clock=ManualClock(), batch_seconds=600)
+        run_table(
+            [{"text": f"row {n:04}"} for n in range(200)],
+            "s3://lake/out.parquet",
+            model=CHAT,
+            prompt="{{ row.text }}",
+            max_enqueued_tokens=250,
+            on_progress=lambda progress: progress.phase == "Sending" and marks.append(len(calls)),
+            api_key=sim.api_key,
+            base_url=sim.url,
+            transport=sim.transport,
+            clock=sim.clock,
+        )
+    each_wave = Counter(calls[marks[2] : marks[4]])
+    print(f"  calls to S3 in a step that collects one batch and sends the next: {dict(each_wave)}")
 
 
 def triggers(_):
@@ -124,16 +121,11 @@ def start_up(_):
 
 def interfaces(rig):
     """Each interface: ms of CPU for 10 rows / µs of CPU a row for 100,000"""
-    import boto3
-    from moto.server import ThreadedMotoServer
+    with object_store() as (s3, _):
+        _compare_interfaces(rig, {rows: _cases(rig, rows, s3) for rows in (10, 100_000)})
 
-    logging.getLogger("werkzeug").setLevel(logging.WARNING)
-    server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
-    server.start()
-    os.environ["AWS_ENDPOINT_URL"] = "http://{}:{}".format(*server.get_host_and_port())
-    s3 = boto3.client("s3")
-    s3.create_bucket(Bucket="lake")
-    cases = {rows: _cases(rig, rows, s3) for rows in (10, 100_000)}
+
+def _compare_interfaces(rig, cases):
     names = ("client", "run_table", "operator", "cli")
     print(f"  {'':<12}" + "".join(f"{name:>16}" for name in names))
     for case in cases[10]:
@@ -151,7 +143,6 @@ def interfaces(rig):
                 )
                 cells.append(f"{few.cpu * 1000:.0f} / {many.micros:.1f}")
         print(f"  {case:<12}" + "".join(f"{cell:>16}" for cell in cells), flush=True)
-    server.stop()
 
 
 def _cases(rig, rows, s3):

@@ -2,7 +2,9 @@
 
 import itertools
 import json
+import logging
 import os
+import re
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -26,6 +28,24 @@ def provider(*arguments):
     command = [sys.executable, "-m", "tests.benchmarks.provider", *arguments]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         yield process.stdout.readline().strip()
+
+
+@contextmanager
+def object_store():
+    """S3 on loopback with the bucket `lake`. Gives a client, and the growing list of its calls' HTTP methods."""
+    import boto3
+    from moto.server import ThreadedMotoServer
+
+    calls, log = [], logging.getLogger("werkzeug")
+    log.setLevel(logging.INFO)
+    log.filters = [lambda record: calls.extend(re.findall(r"([A-Z]+) /lake", record.getMessage()))]
+    server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
+    server.start()
+    os.environ["AWS_ENDPOINT_URL"] = "http://{}:{}".format(*server.get_host_and_port())
+    client = boto3.client("s3")
+    client.create_bucket(Bucket="lake")
+    yield client, calls
+    server.stop()
 
 
 def best(tries):
