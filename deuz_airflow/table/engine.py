@@ -241,8 +241,10 @@ class Engine:
     def _require_room_in_time(self, hold: Amount) -> None:
         """Stop if the next request would not fit even once every open batch, ours or another run's, has settled."""
         bench = self._bench
+        if bench.state.in_flight:
+            return
         room = bench.budget().room()
-        if not bench.state.in_flight and (hold.pico > room.later.pico or hold.tokens > room.later.tokens):
+        if hold.pico > room.later.pico or hold.tokens > room.later.tokens:
             self._stop(
                 BudgetError(
                     f"{len(bench.backlog):,} rows are still unanswered, and the worst case of the next one does not "
