@@ -12,6 +12,7 @@ from functools import cache
 from types import SimpleNamespace
 
 from tests.benchmarks.tables import write_table
+from tests.support.s3 import s3_server
 
 CHAT, ANTHROPIC = "openai-chat:gpt-6-luna", "anthropic:claude-haiku-5-5"
 
@@ -34,18 +35,15 @@ def provider(*arguments):
 def object_store():
     """S3 on loopback with the bucket `lake`. Gives a client, and the growing list of its calls' HTTP methods."""
     import boto3
-    from moto.server import ThreadedMotoServer
 
     calls, log = [], logging.getLogger("werkzeug")
     log.setLevel(logging.INFO)
     log.filters = [lambda record: calls.extend(re.findall(r"([A-Z]+) /lake", record.getMessage()))]
-    server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
-    server.start()
-    os.environ["AWS_ENDPOINT_URL"] = "http://{}:{}".format(*server.get_host_and_port())
-    client = boto3.client("s3")
-    client.create_bucket(Bucket="lake")
-    yield client, calls
-    server.stop()
+    with s3_server() as url:
+        os.environ["AWS_ENDPOINT_URL"] = url
+        client = boto3.client("s3")
+        client.create_bucket(Bucket="lake")
+        yield client, calls
 
 
 def best(tries):

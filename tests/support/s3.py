@@ -2,6 +2,7 @@
 
 import logging
 import uuid
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import pytest
@@ -28,15 +29,22 @@ class Bucket:
         return [item["Key"] for item in self.client.list_objects_v2(Bucket=self.name).get("Contents", [])]
 
 
-@pytest.fixture(scope="session")
-def s3_endpoint():
+@contextmanager
+def s3_server():
+    """Gives its URL. It logs each call to the logger `werkzeug`."""
     from moto.server import ThreadedMotoServer
 
-    logging.getLogger("werkzeug").setLevel(logging.WARNING)
     server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
     server.start()
     yield "http://{}:{}".format(*server.get_host_and_port())
     server.stop()
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint():
+    logging.getLogger("werkzeug").setLevel(logging.WARNING)
+    with s3_server() as url:
+        yield url
 
 
 @pytest.fixture
