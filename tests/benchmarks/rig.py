@@ -9,6 +9,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from functools import cache
+from statistics import fmean
 from types import SimpleNamespace
 
 from tests.benchmarks.tables import write_table
@@ -50,6 +51,12 @@ def best(tries):
     """The try with the least CPU, since noise only adds to it, but with the most memory that any took."""
     fastest = min(tries, key=lambda figures: figures.cpu)
     return SimpleNamespace(**vars(fastest) | {"mb": max(figures.mb for figures in tries)})
+
+
+def mean(tries):
+    """Of the CPU, again with the most memory."""
+    means = {name: fmean(getattr(figures, name) for figures in tries) for name in ("cpu", "micros")}
+    return SimpleNamespace(**means, mb=max(figures.mb for figures in tries))
 
 
 def show(name, figures, note=""):
