@@ -17,6 +17,7 @@ from genai_prices.data import providers
 
 LISTS = [
     "anthropic",
+    "aws",
     "google",
     "groq",
     "mistral",
