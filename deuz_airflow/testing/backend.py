@@ -4,6 +4,7 @@ import itertools
 import random
 import threading
 import zlib
+from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
@@ -13,6 +14,8 @@ from deuz_airflow.core.clock import WALL_CLOCK
 
 from .answering import Models
 from .batch import Batch, State
+from .buckets import Buckets
+from .credentials import Credentials
 from .host import Host
 from .records import ANSWERED, Answer, File, ModelRequest, Outcome, Result
 from .switches import Damage, DamageKind, Fault, Stall, Switches, take
@@ -36,6 +39,8 @@ class Backend:
         self.direct_usd = Decimal(0)
         self.other_url = "http://localhost:0"
         self.models = Models(switches)
+        self.buckets = Buckets(switches)
+        self.credentials = Credentials(switches, self.now)
         self._open: list[Batch] = []
         self._random = random.Random(switches.seed)
         self._ids = itertools.count(self._random.getrandbits(127), _ID_STEP)
@@ -81,10 +86,19 @@ class Backend:
     def limits(self, host: Host) -> tuple[int, int]:
         return self.switches.max_requests or host.max_requests, self.switches.max_bytes or host.max_bytes
 
+    def input_lines(self, host: Host, uris: list[str]) -> list[bytes]:
+        """From the user's bucket."""
+        lines = [line for uri in uris for line in self.buckets.lines(uri)]
+        most_requests, most_bytes = self.limits(host)
+        if len(lines) > most_requests or sum(map(len, lines)) + len(lines) > most_bytes:
+            raise Rejection(400, f"The input exceeds the maximum of {most_requests} records or {most_bytes} bytes.")
+        return lines
+
     def new_batch(self, host: Host, account: str, requests: list[ModelRequest], details: dict[str, Any]) -> Batch:
         """A batch that no client can see until it is passed to `start` or `fail`."""
         model = requests[0].model if requests else ""
-        batch_id = host.batch_id.format(self.new_id())
+        digits = self.new_id()
+        batch_id = host.batch_id.format(digits, number=10**18 + int(digits[:15], 16))
         batch = Batch(batch_id, host, account, model, len(requests), self.now(), requests, details)
         batch.queued_tokens = sum([request.prompt_tokens for request in requests])
         return batch
@@ -95,7 +109,8 @@ class Backend:
 
     def exceeded_quota(self, batch: Batch) -> str | None:
         """Which of the queue's quotas has no room for the batch, if any."""
-        queued = [batch, *(other for other in self._open if (other.host, other.account) == (batch.host, batch.account))]
+        owner = (batch.host.name, batch.account)
+        queued = [batch, *(other for other in self._open if (other.host.name, other.account) == owner)]
         tokens = sum(each.queued_tokens for each in queued if each.model == batch.model)
         demands = (
             ("tokens", self.switches.queue_tokens, tokens),
@@ -123,8 +138,8 @@ class Backend:
 
     def fail(self, batch: Batch, code: str, message: str, line: int | None = None) -> None:
         """Record a batch that failed validation. None of its rows run."""
-        batch.error = {"code": code, "message": message, "param": None, "line": line}
-        batch.state, batch.ended_at, batch.requests, batch.size = "failed", self.now(), [], 0
+        batch.set_error(code, message, line)
+        batch.ended_at, batch.requests, batch.size = self.now(), [], 0
         self.batches[batch.id] = batch
 
     def batch(self, call: Call, batch_id: str) -> Batch:
@@ -137,9 +152,13 @@ class Backend:
         if batch.cancelled_at is None and not batch.ended:
             batch.state, batch.cancelled_at = "cancelling", self.now()
 
+    def visible(self, call: Call) -> list[Batch]:
+        """Oldest first, also those that are not listed yet."""
+        return [batch for batch in self.batches.values() if _visible(batch, call)]
+
     def listing(self, call: Call) -> list[Batch]:
         newest = self.now() - self.switches.listing_delay
-        found = [batch for batch in self.batches.values() if _visible(batch, call) and batch.created_at <= newest]
+        found = [batch for batch in self.visible(call) if batch.created_at <= newest]
         if self.switches.listing_order == "shuffled":
             return sorted(found, key=lambda batch: zlib.crc32(batch.id.encode()))
         return found[::-1] if self.switches.listing_order == "newest" else found
@@ -175,8 +194,8 @@ class Backend:
         self._open.remove(batch)
         outcome: Outcome = "cancelled" if state == "cancelled" else "errored" if state == "failed" else "expired"
         if state == "failed":
-            batch.error = {"code": "server_error", "message": "The batch failed.", "param": None, "line": None}
-        gemini = batch.host.name == "gemini"
+            batch.set_error("server_error", "The batch failed.")
+        gemini, listed = batch.host.name == "gemini", batch.host.lists_unfinished
         lost = state == "failed" or (gemini and state == "expired")
         lost |= gemini and state == "cancelled" and not self.switches.gemini_keeps_cancelled
         if lost:
@@ -184,14 +203,25 @@ class Backend:
             batch.counts = dict.fromkeys(batch.counts, 0)
         for request in batch.requests[0 if lost else batch.done :]:
             request.outcome, request.text, request.billed, request.cost_usd = outcome, None, False, Decimal(0)
-            batch.counts[outcome] += not gemini
-            if not (gemini or self.switches.omit_unfinished or (lost and batch.host.has_error_file)):
+            batch.counts[outcome] += listed
+            if listed and not (self.switches.omit_unfinished or (lost and batch.host.has_error_file)):
                 result = Result(outcome, self.new_id(), 0, batch.model, error=Rejection(500, "The batch failed."))
                 batch.write(request, result, None)
-        batch.output = self._keep(batch, "output", batch.lines)
-        batch.errors = self._keep(batch, "error", batch.error_lines)
+        if batch.host.result_files:
+            self._deliver(batch, batch.host.result_files)
+        else:
+            batch.output = self._keep(batch, "output", batch.lines)
+            batch.errors = self._keep(batch, "error", batch.error_lines)
         if not self.switches.keep_requests:
             batch.requests = []
+
+    def _deliver(self, batch: Batch, result_files: Callable[[Batch], dict[str, bytes]]) -> None:
+        try:
+            if batch.done and batch.state != "failed" and not batch.foreign:
+                self.buckets.write(result_files(batch))
+        except OSError as error:
+            batch.set_error("unwritable_output", f"The results could not be written: {error}")
+        batch.lines = []
 
     def _keep(self, batch: Batch, kind: str, lines: list[bytes]) -> File | None:
         host = batch.host
@@ -216,8 +246,8 @@ class Backend:
             self.direct_usd += request.cost_usd
             if self.switches.keep_requests:
                 self.requests.append(request)
-        if result.outcome not in ANSWERED:
-            raise result.error or Rejection(504, "The request timed out.")
+        if failure := result.failure:
+            raise failure
         return result
 
     def _run_row(self, batch: Batch, request: ModelRequest) -> None:

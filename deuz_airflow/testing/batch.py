@@ -74,6 +74,9 @@ class Batch:
             return rows, "completed" if finalized else "finalizing"
         return rows, "expired" if now >= stops_at else "running"
 
+    def set_error(self, code: str, message: str, line: int | None = None) -> None:
+        self.state, self.error = "failed", {"code": code, "message": message, "param": None, "line": line}
+
     def write(self, request: ModelRequest, result: Result, damage: DamageKind | None) -> None:
         ids = [request.custom_id]
         if damage:

@@ -13,7 +13,8 @@ from .records import Tokens
 
 OwnRates = tuple[tuple[str, float], ...]
 
-_PRICE_LISTS = {"azure": "openai", "gemini": "google"}
+_PRICE_LISTS = {"azure": "openai", "gemini": "google", "vertex": "google", "bedrock": "aws"}
+_BATCH_SHARES = {("vertex", "gemini-embedding-001"): Decimal("0.8")}
 _DAY = 86_400
 
 
@@ -54,7 +55,8 @@ def _cost(host: str, model: str, tokens: Tokens, batch: bool, day: int, own: Own
     rates = _listed(host, model, "standard", day, tokens.input) or _Rates()
     if batch and host == "groq":
         rates = rates._replace(cached_input=None)
-    return rates.charge(tokens) / (2 if batch else 1)
+    usd = rates.charge(tokens)
+    return usd * _BATCH_SHARES.get((host, model), Decimal("0.5")) if batch else usd
 
 
 def _listed(host: str, model: str, tier: str, day: int, input_tokens: int) -> _Rates | None:

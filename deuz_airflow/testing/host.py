@@ -2,14 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from .records import ModelRequest, Result, Settings
 from .wire import Operation, Rejection, Response
 
+if TYPE_CHECKING:
+    from .batch import Batch
+
 DAY = 86_400
+
+Refusal = tuple[int, str, str | None]
+"""The status, message and code of a `Rejection`."""
 
 Route = tuple[str, str, Operation, Callable[..., Response]]
 """Method, path pattern, operation and handler. A handler takes the backend, the host, the call and the regex groups."""
@@ -25,7 +31,7 @@ class Host:
     line: Callable[[ModelRequest, Result, str | None], dict[str, Any]]
     """A result line for a request, under the given id."""
     error_body: Callable[[Rejection], dict[str, Any]]
-    no_credit: tuple[int, str, str | None]
+    no_credit: Refusal
     max_requests: int
     max_bytes: int
     base_path: str = ""
@@ -33,11 +39,26 @@ class Host:
     window_seconds: float = DAY
     keep_seconds: float = 30 * DAY
     batch_id: str = "batch_{}"
-    """The form of its batch ids."""
+    """The form of its batch ids, from 32 hexadecimal digits or a `number`."""
     has_error_file: bool = False
+    lists_unfinished: bool = True
+    """Whether a row that never ran gets a line, and counts as failed."""
+    result_files: Callable[["Batch"], dict[str, bytes]] | None = None
+    """By URI, on a host that leaves its results in the user's bucket."""
+    error_headers: Callable[[Rejection], dict[str, str]] | None = None
+    bad_key: Refusal = (401, "Incorrect API key provided.", None)
+    no_key: Refusal | None = None
+    """Where it differs from `bad_key`."""
+    expired_key: Refusal = (401, "The access token is missing, invalid or has expired.", None)
+    takes_tokens: bool = False
+    """Whether a bearer token that expires can stand for a key."""
+    signing_service: str | None = None
+    """Its name in an AWS signature, if it takes those."""
 
 
-def read_row(read: Callable[[bytes], ModelRequest], body: msgspec.Raw, blank: Settings, key: str) -> ModelRequest:
+def read_row(
+    read: Callable[[bytes], ModelRequest], body: msgspec.Raw, blank: Settings, key: str | None
+) -> ModelRequest:
     """One row of a batch. A bad body does not fail the batch, but comes back as an error among the results."""
     try:
         request = read(bytes(body))

@@ -70,7 +70,7 @@ class _Writer:
         if "const" in schema:
             return schema["const"]
         if "enum" in schema:
-            return self.choice(schema["enum"])
+            return _as_typed(self.choice(schema["enum"]), schema.get("type"))
         if "allOf" in schema:
             return self.value({key: item for part in schema["allOf"] for key, item in part.items()}, depth)
         branches = schema.get("anyOf") or schema.get("oneOf")
@@ -99,7 +99,7 @@ class _Writer:
     def branch(self, branches: list[Any], depth: int) -> Any:
         if depth >= _DEEPEST_OPTIONAL:
             return min(branches, key=lambda branch: ("$ref" in branch, "properties" in branch))
-        filled = [branch for branch in branches if branch.get("type") != "null"] or branches
+        filled = [branch for branch in branches if branch.get("type") not in ("null", "NULL")] or branches
         return filled[self.roll(len(filled))]
 
     def choice(self, values: list[Any]) -> Any:
@@ -112,6 +112,8 @@ class _Writer:
 
     def mapping(self, schema: dict[str, Any], depth: int) -> dict[str, Any]:
         properties = schema.get("properties", {})
+        if ordering := schema.get("propertyOrdering"):
+            properties = {name: properties[name] for name in ordering if name in properties} | properties
         if not properties and depth < _DEEPEST_OPTIONAL and (values := schema.get("additionalProperties")):
             return {self.words(1): self.value(values, depth + 1)}
         return {
@@ -171,6 +173,11 @@ class _Writer:
             "ipv6": f"2001:db8::{number:x}",
             "uuid": str(uuid.UUID(int=self.state**2, version=4)),
         }.get(name)
+
+
+def _as_typed(value: Any, kind: Any) -> Any:
+    """The OpenAPI form writes the values of every enum as strings."""
+    return json.loads(value) if kind in ("INTEGER", "NUMBER", "BOOLEAN") else value
 
 
 def _mentions(line: str, value: str) -> bool:

@@ -47,8 +47,14 @@ _FAMILIES = [
 ]
 
 
+def vendor_name(model: str) -> str:
+    """Claude's own name, from one such as `us.anthropic.claude-haiku-5-5-v1:0` or `claude-haiku-4-5@20251001`."""
+    return re.sub(r"^.*anthropic\.|-v\d+(:\d+)?$|@default$", "", model).replace("@", "-")
+
+
 def family_of(model: str) -> Family:
-    return next((family for family in _FAMILIES if re.match(family.pattern, model)), Family(""))
+    name = vendor_name(model)
+    return next((family for family in _FAMILIES if re.match(family.pattern, name)), Family(""))
 
 
 def check_max_output_tokens(family: Family, max_tokens: int | None, least: int = 1) -> None:

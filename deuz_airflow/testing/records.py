@@ -51,7 +51,7 @@ class Answer(Struct, frozen=True):
 class Settings(Struct, frozen=True):
     """The part of a request body that rows usually share."""
 
-    api: Literal["responses", "chat", "messages", "generateContent"]
+    api: Literal["responses", "chat", "messages", "generateContent", "converse"]
     model: str
     max_output_tokens: int | None = None
     schema: dict[str, Any] | None = None
@@ -76,6 +76,8 @@ class ModelRequest(Struct, gc=False):
     cache_prefix: str | None = None
     rejection: Rejection | None = None
     custom_id: str | None = None
+    keyed: bool = False
+    """On Vertex, whether its line had a `key`. Otherwise `custom_id` comes from a label."""
     batch_id: str | None = None
     outcome: Outcome | Literal["pending"] = "pending"
     text: str | None = None
@@ -127,6 +129,11 @@ class Result(Struct, gc=False):
     text: str = ""
     tokens: Tokens = Tokens()
     error: Rejection | None = None
+
+    @property
+    def failure(self) -> Rejection | None:
+        """The error, also of an outcome that a direct call or a host has no word for."""
+        return None if self.outcome in ANSWERED else self.error or Rejection(504, "The request timed out.")
 
 
 @dataclass

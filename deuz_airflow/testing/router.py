@@ -14,21 +14,24 @@ from deuz_airflow.core.clock import WALL_CLOCK, Clock
 from .backend import Backend
 from .host import Host
 from .hosts.anthropic import ANTHROPIC, check_version
+from .hosts.bedrock import BEDROCK
 from .hosts.gemini import GEMINI
 from .hosts.groq import GROQ
 from .hosts.mistral import MISTRAL
 from .hosts.openai import AZURE, OPENAI
 from .hosts.openrouter import OPENROUTER
+from .hosts.token_services import TOKEN_SERVICES
+from .hosts.vertex import VERTEX
 from .switches import Cut, Dribble, Failure, Garble, take
 from .wire import Call, Rejection, Response, json_response
 
-HOSTS = {host.name: host for host in (GEMINI, AZURE, OPENROUTER, GROQ, MISTRAL, OPENAI, ANTHROPIC)}
-MAIN_ACCOUNT = "main"
+HOSTS = {host.name: host for host in (GEMINI, AZURE, OPENROUTER, GROQ, MISTRAL, OPENAI, ANTHROPIC, BEDROCK, VERTEX)}
 
 _WEB_PAGE = b"<html>\n<body>We will be back shortly.</body>\n</html>\n"
+_LISTS = ("data", "operations", "invocationJobSummaries", "batchPredictionJobs")
 _ROUTES = [
     (host, method, re.compile(host.prefix + path), operation, handler)
-    for host in HOSTS.values()
+    for host in (*HOSTS.values(), TOKEN_SERVICES)
     for method, path, operation, handler in host.routes
 ]
 
@@ -38,8 +41,6 @@ class Router:
         self.backend = backend
         self.switches = backend.switches
         self.calls: list[Call] = []
-        self.accounts: dict[str, str] = {}
-        """The account of each key besides `api_key`."""
 
     @property
     def clock(self) -> Clock:
@@ -93,7 +94,7 @@ class Router:
             self._authenticate(host, call)
             # With batch_seconds=0, a batch stays open and queued until a call reads it, so that tests can fill the
             # queue. Without keep_requests it ends at the next call, to free its memory.
-            looks = call.operation not in ("upload", "create", "direct")
+            looks = call.operation not in ("upload", "create", "direct", "token")
             if looks or self.switches.batch_seconds or not self.switches.keep_requests:
                 with self.backend.lock:
                     self.backend.catch_up()
@@ -105,16 +106,10 @@ class Router:
             return _error(host, Rejection(400, f"The request body is not valid: {error}"))
 
     def _authenticate(self, host: Host, call: Call) -> None:
-        if call.path.startswith("/signed/") or (host is GEMINI and "upload_id" in call.query):
+        ticketed = call.path.startswith("/signed/") or (host is GEMINI and "upload_id" in call.query)
+        if ticketed or host is TOKEN_SERVICES:
             return
-        key = next((call.headers[name] for name in host.key_headers if name in call.headers), "")
-        key = key.removeprefix("Bearer ")
-        account = MAIN_ACCOUNT if key == self.switches.api_key else self.accounts.get(key)
-        if account is None and self.switches.require_key:
-            if host is GEMINI:
-                raise Rejection(400 if key else 403, "API key not valid. Please pass a valid API key.")
-            raise Rejection(401, "Incorrect API key provided.")
-        call.account = account or MAIN_ACCOUNT
+        call.account = self.backend.credentials.account(host, call)
         if host is ANTHROPIC:
             check_version(call)
 
@@ -128,7 +123,7 @@ class Router:
             return response
         body = msgspec.json.decode(response.body)
         if call.operation == "list":
-            body |= {name: list(map(edit, body[name])) for name in ("data", "operations") if name in body}
+            body |= {name: list(map(edit, body[name])) for name in _LISTS if name in body}
         else:
             body = edit(body)
         return replace(response, body=msgspec.json.encode(body))
@@ -169,7 +164,8 @@ def _meant_for_another(host: Host, call: Call) -> bool:
 
 
 def _error(host: Host, rejection: Rejection) -> Response:
-    return json_response(host.error_body(rejection), rejection.status)
+    headers = host.error_headers(rejection) if host.error_headers else None
+    return json_response(host.error_body(rejection), rejection.status, headers)
 
 
 def _failed(host: Host, failure: Failure) -> Response:

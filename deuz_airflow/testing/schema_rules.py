@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from pydantic.alias_generators import to_camel
+
 from .invent import resolve
 from .wire import Rejection
 
@@ -13,6 +15,9 @@ _COMMON = {"type", "title", "description", "properties", "required", "additional
 _COMMON |= {"enum", "const", "anyOf", "format", "pattern", "$ref", "$defs", "definitions", "$schema"}
 _OPENAI = _COMMON | {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "maxItems"}
 _ANTHROPIC = _COMMON | {"default", "allOf"}
+_OPENAPI = {"type", "format", "title", "description", "nullable", "default", "example", "enum", "anyOf", "pattern"}
+_OPENAPI |= {"items", "minItems", "maxItems", "minimum", "maximum", "minLength", "maxLength", "required"}
+_OPENAPI |= {"properties", "propertyOrdering", "minProperties", "maxProperties", "additionalProperties"}
 _FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid"}
 _LOOKAROUND = r"\(\?<?[=!]"
 
@@ -55,6 +60,15 @@ def check_gemini(root: Schema) -> None:
             _need(resolve(root, node["$ref"]) is not None, path, "the reference is not defined")
             _need(all(key.startswith("$") for key in node), path, "$ref cannot have keywords beside it")
     _need(not _recurs(root, root, ("#",), set(), only_required=True), "#", "a cycle runs through required properties")
+
+
+def check_openapi(root: Schema) -> None:
+    """Gemini's older form of a schema is a message with fixed fields, so it takes no other keyword."""
+    for path, node in _walk(root):
+        for keyword in node:
+            _need((to_camel(keyword) if "_" in keyword else keyword) in _OPENAPI, path, f"'{keyword}' is not a field")
+        _need(isinstance(node.get("type", ""), str), path, "'type' must be a single name")
+        _need(all(isinstance(value, str) for value in node.get("enum", ())), path, "an enum holds only strings")
 
 
 def _check_subset(root: Schema, path: str, node: Schema, keywords: set[str], formats: set[str], regex: str) -> None:

@@ -71,7 +71,8 @@ class Server(uvicorn.Server):
             request = Request(scope, receive)
             origin = f"http://{request.url.netloc}"
             query, headers = dict(request.query_params), dict(request.headers)
-            call = Call(request.method, origin, scope["path"], query, headers, await request.body())
+            body, raw_path = await request.body(), scope["raw_path"].decode()
+            call = Call(request.method, origin, scope["path"], query, headers, body, raw_path)
             # A thread of its own, since an `on_call` hook may block forever and a pool would wait for it when stopping.
             handled: Future[Response] = Future()
             handled.set_running_or_notify_cancel()

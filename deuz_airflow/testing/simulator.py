@@ -5,8 +5,9 @@ from typing import Literal, Self, get_args
 
 from .backend import Backend
 from .batch import Batch
+from .credentials import MAIN_ACCOUNT
 from .records import File, ModelRequest, Settings
-from .router import HOSTS, MAIN_ACCOUNT, Router
+from .router import HOSTS, Router
 from .server import Server
 from .switches import Cut, Damage, DamageKind, Dribble, Failure, Garble, GarbleKind, Stall, Switches
 from .transport import Transport
@@ -82,6 +83,11 @@ class Simulator(Switches):
         """The uploads that are still stored, by id."""
         with self._backend.lock:
             return {file.id: file for file in self._backend.uploads()}
+
+    @property
+    def tokens(self) -> list[str]:
+        """Every token and temporary secret that was given out."""
+        return list(self._backend.credentials.given_out)
 
     def _caught_up(self) -> Backend:
         with self._backend.lock:
@@ -169,6 +175,7 @@ class Simulator(Switches):
             for file in self._caught_up().files.values():
                 if file.purpose == "batch_output":
                     file.expires_at = self._backend.now()
+            self._backend.buckets.remove_results()
 
     def heal(self) -> None:
         """Forget the faults that have not happened yet."""
@@ -176,9 +183,11 @@ class Simulator(Switches):
 
     def add_key(self, *, same_account: bool = False) -> str:
         """Another valid key. Unless it is for the same account, it sees none of the others' batches and files."""
-        key = f"simulated-key-{len(self._router.accounts) + 2}"
-        self._router.accounts[key] = MAIN_ACCOUNT if same_account else f"account-{len(self._router.accounts) + 2}"
-        return key
+        return self._backend.credentials.new_key(same_account)
+
+    def new_token(self) -> str:
+        """A bearer token for Vertex and Azure, which expires after `token_seconds`."""
+        return self._backend.credentials.new_token()
 
     def add_foreign_batch(self, model: str, count: int, *, stuck: bool = False) -> Batch:
         """Someone else's batch under the same key. It is listed and fills the queue, but is not on the bill."""

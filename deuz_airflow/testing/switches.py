@@ -23,6 +23,9 @@ class Switches:
     batch_seconds: float = 0
     port: int = 0
     api_key: str = "simulated-key"
+    secret_key: str = "simulated-secret"
+    token_seconds: float = 3600
+    storage: Any = None
     require_key: bool = True
     keep_requests: bool = True
     prices: Mapping[str, Mapping[str, Mapping[str, float]]] = field(default_factory=dict)
@@ -33,6 +36,7 @@ class Switches:
 
     max_requests: int | None = None
     max_bytes: int | None = None
+    least_records: int = 100
     storage_bytes: int | None = None
     queue_tokens: int | None = None
     queue_requests: int | None = None
@@ -58,6 +62,8 @@ class Switches:
     gemini_inline_results: bool = False
     gemini_keeps_cancelled: bool = True
     gemini_ignores_batch_schema: bool = False
+    bedrock_throttles_full_queue: bool = False
+    vertex_echoes_key: bool = True
     on_call: Callable[[Call, Literal["before", "after"]], object] | None = None
 
     def __post_init__(self) -> None:

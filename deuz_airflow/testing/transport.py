@@ -55,7 +55,8 @@ class _Body(httpx.SyncByteStream, httpx.AsyncByteStream):
 def _call(request: httpx.Request, body: bytes) -> Call:
     url = request.url
     origin = f"{url.scheme}://{url.netloc.decode()}"
-    return Call(request.method, origin, url.path, dict(url.params), dict(request.headers), body)
+    raw_path = url.raw_path.decode().partition("?")[0]
+    return Call(request.method, origin, url.path, dict(url.params), dict(request.headers), body, raw_path)
 
 
 def _reply(request: httpx.Request, response: Response, clock: Clock) -> httpx.Response:

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-Operation = Literal["upload", "create", "status", "list", "download", "cancel", "delete", "direct", "models"]
+Operation = Literal["upload", "create", "status", "list", "download", "cancel", "delete", "direct", "models", "token"]
 
 _encode_text = json.JSONEncoder(ensure_ascii=False).encode
 
@@ -23,6 +23,8 @@ class Call:
     query: dict[str, str]
     headers: dict[str, str] = field(repr=False)
     body: bytes = field(repr=False)
+    raw_path: str = field(default="", repr=False)
+    """With its percent signs, as it was sent."""
     operation: Operation | None = None
     host: str = ""
     account: str = ""

@@ -1,6 +1,8 @@
 from datetime import UTC, datetime
 
 import pytest
+from fsspec.implementations.dirfs import DirFileSystem
+from fsspec.implementations.local import LocalFileSystem
 
 from deuz_airflow.testing import ManualClock, Simulator
 
@@ -11,6 +13,18 @@ from . import vendors
 def sim():
     with Simulator(clock=ManualClock(datetime(2027, 1, 2, tzinfo=UTC).timestamp())) as simulator:
         yield simulator
+
+
+@pytest.fixture
+def storage(tmp_path):
+    (tmp_path / "bucket").mkdir()
+    return DirFileSystem(str(tmp_path), LocalFileSystem())
+
+
+@pytest.fixture
+def bucket_sim(storage):
+    """Reached through its transport."""
+    return Simulator(clock=ManualClock(), storage=storage, least_records=1)
 
 
 @pytest.fixture

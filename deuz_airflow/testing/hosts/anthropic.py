@@ -39,14 +39,14 @@ class Create(Strict):
     requests: Annotated[list[Row], Meta(min_length=1)]
 
 
-def _error_body(error: Rejection) -> dict[str, Any]:
+def error_body(error: Rejection) -> dict[str, Any]:
     inner: dict[str, Any] = {"type": _ERROR_TYPES.get(error.status, "api_error"), "message": error.message}
     if error.status == 429 and error.code:
         inner["details"] = {"error_code": error.code}
     return {"type": "error", "error": inner, "request_id": None}
 
 
-def _message(request: ModelRequest, result: Result) -> dict[str, Any]:
+def message(request: ModelRequest, result: Result) -> dict[str, Any]:
     tokens, tool = result.tokens, request.settings.tool
     stop_reason = _STOP_REASONS.get(result.outcome, "tool_use" if tool else "end_turn")
     details = None
@@ -93,9 +93,9 @@ def _line(request: ModelRequest, result: Result, custom_id: str | None) -> dict[
     if result.outcome in ("expired", "cancelled"):
         outcome = {"type": "canceled" if result.outcome == "cancelled" else "expired"}
     elif result.error:
-        outcome = {"type": "errored", "error": _error_body(result.error)}
+        outcome = {"type": "errored", "error": error_body(result.error)}
     else:
-        outcome = {"type": "succeeded", "message": _message(request, result)}
+        outcome = {"type": "succeeded", "message": message(request, result)}
     return {"custom_id": custom_id, "result": outcome}
 
 
@@ -185,7 +185,7 @@ def delete(backend: Backend, host: Host, call: Call, batch_id: str) -> Response:
 
 def direct(backend: Backend, host: Host, call: Call) -> Response:
     request = anthropic_requests.read(check_version(call), False, call.body)
-    return json_response(_message(request, backend.direct(host, request)))
+    return json_response(message(request, backend.direct(host, request)))
 
 
 def models(backend: Backend, host: Host, call: Call) -> Response:
@@ -208,7 +208,7 @@ ANTHROPIC = Host(
     ],
     key_headers=["x-api-key", "authorization"],
     line=_line,
-    error_body=_error_body,
+    error_body=error_body,
     no_credit=(400, "Your credit balance is too low to access the Anthropic API. Please purchase credits.", None),
     max_requests=100_000,
     max_bytes=256_000_000,

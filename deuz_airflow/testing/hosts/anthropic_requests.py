@@ -97,11 +97,45 @@ class Options(Block):
 
 
 _decode_messages = msgspec.json.Decoder(Annotated[list[Message], Meta(min_length=1)]).decode
+_decode_text = msgspec.json.Decoder(str | None).decode
 _decode_system = msgspec.json.Decoder(str | list[Text] | None).decode
 
 
 def read(version: str, long_output: bool, body: bytes) -> ModelRequest:
+    return _read(version, long_output, decode_fields(body), body)[0]
+
+
+def read_on_cloud(cloud_version: str, model: str, body: bytes, *, caches: bool = True) -> ModelRequest:
+    """As Bedrock and Vertex take it: the version is in the body, the model is not, and nothing is fetched."""
     fields = decode_fields(body)
+    if _decode_text(fields.pop("anthropic_version", NULL)) != cloud_version:
+        raise Rejection(400, f"anthropic_version: must be '{cloud_version}'.")
+    if "model" in fields:
+        raise Rejection(400, "model: Extra inputs are not permitted.")
+    fields.pop("anthropic_beta", None)
+    fields["model"] = msgspec.Raw(msgspec.json.encode(model))
+    request, messages, marks = _read(OLD_VERSION, False, fields, body)
+    if marks and not caches:
+        raise no_caching()
+    blocks = (block for message in messages if not isinstance(message.content, str) for block in message.content)
+    if any(isinstance(block, Image) and isinstance(block.source, Url) for block in blocks):
+        raise Rejection(400, "URL sources are not supported.")
+    return request
+
+
+def check_options(options: dict[str, Any]) -> None:
+    """For a request that reaches Claude through another API."""
+    _settings(OLD_VERSION, False, msgspec.json.encode(options))
+
+
+def no_caching() -> Rejection:
+    return Rejection(400, "Prompt caching is not supported in batch inference.")
+
+
+def _read(
+    version: str, long_output: bool, fields: dict[str, msgspec.Raw], body: bytes
+) -> tuple[ModelRequest, list[Message], int]:
+    """With its messages and the number of its cache marks."""
     messages = _decode_messages(fields.pop("messages", NULL))
     system = _decode_system(fields.pop("system", NULL))
     settings, other_marks = _settings(version, long_output, msgspec.json.encode(fields))
@@ -115,7 +149,7 @@ def read(version: str, long_output: bool, body: bytes) -> ModelRequest:
         complaint = f"A maximum of {_MOST_CACHE_MARKS} blocks with cache_control may be provided. Found {marks}."
         raise Rejection(400, complaint)
     request.prompt, request.cache_prefix = "\n".join(transcript.said), transcript.cache_prefix
-    return request
+    return request, messages, marks
 
 
 def _parts(request: ModelRequest, content: str | Sequence[Block]) -> list[tuple[str | None, bool]]:
@@ -155,7 +189,7 @@ def _settings(version: str, long_output: bool, shared: bytes) -> tuple[Settings,
         if strict and not family.strict_tool:
             raise model_rules.unsupported("tools.0.strict")
     if schema is not None and strict:
-        schema_rules.check_anthropic(schema, options.model)
+        schema_rules.check_anthropic(schema, model_rules.vendor_name(options.model))
     cache = options.cache_control
     mode, long = ("implicit", cache.ttl == "1h") if cache else (None, False)
     marks = sum(bool(block.cache_control) for block in (options, *(options.tools or ())))

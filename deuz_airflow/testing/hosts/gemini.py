@@ -19,6 +19,7 @@ _TYPE = "type.googleapis.com/google.ai.generativelanguage.v1main.GenerateContent
 _STATES = {"completed": "SUCCEEDED", "failed": "FAILED", "cancelled": "CANCELLED", "expired": "EXPIRED"}
 _FILE_ID = re.compile(r"[a-z0-9]([a-z0-9-]{0,38}[a-z0-9])?")
 _MAX_INLINE_BYTES = 20_000_000
+_BAD_KEY = "API key not valid. Please pass a valid API key."
 
 
 class Row(Strict):
@@ -212,10 +213,7 @@ def delete(backend: Backend, host: Host, call: Call, batch_id: str) -> Response:
 
 
 def direct(backend: Backend, host: Host, call: Call, model: str) -> Response:
-    request = gemini_requests.read(model, call.body)
-    if request.rejection:
-        # A copy, because the original may be cached and would keep each call's traceback.
-        raise Rejection(request.rejection.status, request.rejection.message)
+    request = gemini_requests.read_direct(model, call.body)
     return json_response(gemini_replies.reply(request, backend.direct(host, request)))
 
 
@@ -240,7 +238,10 @@ GEMINI = Host(
         ("GET", "/models", "models", models),
     ],
     key_headers=["x-goog-api-key"],
+    bad_key=(400, _BAD_KEY, None),
+    no_key=(403, _BAD_KEY, None),
     line=gemini_replies.line,
+    lists_unfinished=False,
     error_body=gemini_replies.error_body,
     no_credit=(402, "Your prepayment credits are depleted. Please manage your project and billing.", None),
     max_requests=sys.maxsize,

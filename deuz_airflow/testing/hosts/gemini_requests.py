@@ -36,9 +36,10 @@ def _name(name: str, known: str) -> str:
     return camel
 
 
-def read(model: str, body: bytes) -> ModelRequest:
+def read(model: str, body: bytes, *, labelled: bool = False) -> ModelRequest:
     """A malformed body raises, which fails a whole batch. What only the model would refuse fails just its row."""
-    fields = fields_of(decode_fields(body), _REQUEST)
+    fields = fields_of(decode_fields(body), f"{_REQUEST} labels" if labelled else _REQUEST)
+    fields.pop("labels", None)
     contents = _decode_contents(fields.pop("contents", b"[]"))
     system = fields.pop("systemInstruction", None)
     settings, rejection = _settings(model, msgspec.json.encode(fields))
@@ -48,6 +49,14 @@ def read(model: str, body: bytes) -> ModelRequest:
         request.instructions = _text(request, [msgspec.json.decode(system)])
     if not (request.prompt or request.attachments):
         request.rejection = Rejection(400, "GenerateContentRequest.contents: contents is not specified.")
+    return request
+
+
+def read_direct(model: str, body: bytes, *, labelled: bool = False) -> ModelRequest:
+    request = read(model, body, labelled=labelled)
+    if request.rejection:
+        # A copy, because the original may be cached and would keep each call's traceback.
+        raise Rejection(request.rejection.status, request.rejection.message)
     return request
 
 
@@ -107,6 +116,7 @@ def _settings(model: str, shared: bytes) -> tuple[Settings, Rejection | None]:
             schema = tool.get("parametersJsonSchema", tool.get("parameters", {}))
         elif as_json and schema is None:
             schema = _ANY_OBJECT
+        schema_rules.check_openapi(tool.get("parameters", config.get("responseSchema", {})))
         schema_rules.check_gemini(schema or {})
     except Rejection as rejection:
         return Settings("generateContent", model), rejection.with_traceback(None)

@@ -304,6 +304,7 @@ AZURE = replace(
     base_path="/openai/v1",
     prefix="/openai(?:/v1)?",
     key_headers=["api-key", "authorization"],
+    takes_tokens=True,
     max_requests=100_000,
     window_seconds=math.inf,
 )
