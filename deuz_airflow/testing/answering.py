@@ -2,10 +2,11 @@
 
 import threading
 from collections.abc import Mapping
+from decimal import Decimal
 
 from pydantic_core import to_json
 
-from . import billing
+from . import billing, vectors
 from .caching import PromptCache
 from .host import Host
 from .invent import invent
@@ -29,14 +30,17 @@ class Models:
     ) -> Result:
         """Answer and price one request. A given `answer` bypasses the user's `answer` function and uses no credit."""
         switches = self.switches
-        model = switches.deployments.get(request.model, request.model) if host.name == "azure" else request.model
+        model = self._deployed(host, request)
         result = Result("errored", reply_id, int(priced_at), model)
-        result.error = request.rejection or self.missing(host, request.model) or self._too_long(request)
+        result.error = request.rejection or self.missing(host, request.model) or self._unfit(request, model)
         if result.error is None:
             try:
                 result.answer = answer or self._ask(request)
                 result.outcome = result.answer.outcome
-                _fill(result, request, switches.seed, self._cache)
+                if request.settings.api == "embeddings" and result.outcome in ANSWERED:
+                    vectors.fill(result, request, self._most_embedded(model))
+                else:
+                    _fill(result, request, switches.seed, self._cache)
             except Exception as error:
                 self.answer_error = self.answer_error or error
                 result.outcome, result.error = "errored", Rejection(400, f"The answer function failed: {error!r}")
@@ -60,8 +64,35 @@ class Models:
             return Rejection(404, f"The model '{model}' does not exist.", "model_not_found")
         return None
 
-    def _too_long(self, request: ModelRequest) -> Rejection | None:
-        most = self.switches.context_tokens
+    def check_inputs(self, host: Host, requests: list[ModelRequest]) -> None:
+        """The limits of one direct call for embeddings."""
+        if not 1 <= len(requests) <= host.most_inputs:
+            raise Rejection(400, f"A call takes 1 to {host.most_inputs} inputs, not {len(requests)}.", "invalid_value")
+        most = self._most_embedded(self._deployed(host, requests[0]))
+        tokens = sum(min(request.prompt_tokens, most) for request in requests)
+        if tokens > host.most_input_tokens:
+            message = f"Requested {tokens} tokens, max {host.most_input_tokens} tokens per request."
+            raise Rejection(400, message, "max_tokens_per_request")
+
+    def take_back(self, request: ModelRequest) -> None:
+        """For an input whose call failed because of another."""
+        with self._lock:
+            if self.switches.credit_rows is not None:
+                self.switches.credit_rows += 1
+        request.outcome, request.text, request.billed, request.cost_usd = "errored", None, False, Decimal(0)
+
+    def _deployed(self, host: Host, request: ModelRequest) -> str:
+        return self.switches.deployments.get(request.model, request.model) if host.name == "azure" else request.model
+
+    def _most_embedded(self, model: str) -> int:
+        return self.switches.context_tokens or vectors.embedder_of(model).most_tokens
+
+    def _unfit(self, request: ModelRequest, model: str) -> Rejection | None:
+        most, settings = self.switches.context_tokens, request.settings
+        if settings.api == "embeddings":
+            if refusal := vectors.size_refusal(model, settings.dimensions):
+                return refusal
+            most = None if settings.cuts else self._most_embedded(model)
         if most is None or request.prompt_tokens <= most:
             return None
         message = f"prompt is too long: {request.prompt_tokens} tokens > {most} maximum"

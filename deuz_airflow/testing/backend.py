@@ -25,7 +25,7 @@ _ID_STEP = 0x9E3779B97F4A7C15F39CC0605CEDC835
 
 
 class Backend:
-    """Callers hold `lock`, except around `direct`, so that a slow `answer` function lets direct calls overlap."""
+    """Callers hold `lock`, except around a direct call, so that a slow `answer` function lets those overlap."""
 
     def __init__(self, switches: Switches) -> None:
         self.switches = switches
@@ -241,14 +241,28 @@ class Backend:
     # Requests
 
     def direct(self, host: Host, request: ModelRequest) -> Result:
-        result = self.models.run(host, request, self.new_id(), self.now())
+        return self._call(host, [request])[0]
+
+    def embed(self, host: Host, requests: list[ModelRequest]) -> list[Result]:
+        self.models.check_inputs(host, requests)
+        return self._call(host, requests)
+
+    def _call(self, host: Host, requests: list[ModelRequest]) -> list[Result]:
+        """The requests of one direct call succeed or fail together."""
+        now = self.now()
+        results = [self.models.run(host, request, self.new_id(), now) for request in requests]
+        failure = next(filter(None, (result.failure for result in results)), None)
+        if failure:
+            for request in requests:
+                if request.billed:
+                    self.models.take_back(request)
         with self.lock:
-            self.direct_usd += request.cost_usd
+            self.direct_usd += sum(request.cost_usd for request in requests)
             if self.switches.keep_requests:
-                self.requests.append(request)
-        if failure := result.failure:
+                self.requests += requests
+        if failure:
             raise failure
-        return result
+        return results
 
     def _run_row(self, batch: Batch, request: ModelRequest) -> None:
         damage = self._damage(batch, request) if self.faults and not batch.foreign else None

@@ -1,5 +1,6 @@
 """What sets one provider apart from the others."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -45,6 +46,11 @@ class Host:
     """Whether a row that never ran gets a line, and counts as failed."""
     result_files: Callable[["Batch"], dict[str, bytes]] | None = None
     """By URI, on a host that leaves its results in the user's bucket."""
+    batches_embeddings: bool = False
+    """On a host with OpenAI's endpoints."""
+    most_inputs: int = 1
+    """Of one direct call for embeddings, as is `most_input_tokens`."""
+    most_input_tokens: float = math.inf
     error_headers: Callable[[Rejection], dict[str, str]] | None = None
     bad_key: Refusal = (401, "Incorrect API key provided.", None)
     no_key: Refusal | None = None

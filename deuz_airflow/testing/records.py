@@ -19,7 +19,7 @@ class Answer(Struct, frozen=True):
     """What an `answer` function returns to control more than the text. Whatever is left out is made up."""
 
     text: Any = None
-    """A string, or a dict, list or pydantic model to be written as JSON."""
+    """A string, or a dict, list or pydantic model to be written as JSON. For an embedding, a list is its vector."""
     input_tokens: int | None = None
     """Includes cache reads and writes, on every provider."""
     output_tokens: int | None = None
@@ -51,7 +51,7 @@ class Answer(Struct, frozen=True):
 class Settings(Struct, frozen=True):
     """The part of a request body that rows usually share."""
 
-    api: Literal["responses", "chat", "messages", "generateContent", "converse"]
+    api: Literal["responses", "chat", "messages", "generateContent", "converse", "embeddings"]
     model: str
     max_output_tokens: int | None = None
     schema: dict[str, Any] | None = None
@@ -60,6 +60,12 @@ class Settings(Struct, frozen=True):
     cache_mode: str | None = None
     """With no mark in the request, `implicit` caches the whole prompt, and `free` the instructions at no charge."""
     cache_long: bool = False
+    dimensions: int | None = None
+    """Of an embedding, where the request names them."""
+    cuts: bool = False
+    """An input that is too long is cut, and not refused."""
+    packed: bool = False
+    """The vector is wanted in base64."""
 
 
 class ModelRequest(Struct, gc=False):
@@ -129,6 +135,8 @@ class Result(Struct, gc=False):
     text: str = ""
     tokens: Tokens = Tokens()
     error: Rejection | None = None
+    vector: Any = None
+    """An embedding, as a numpy array."""
 
     @property
     def failure(self) -> Rejection | None:

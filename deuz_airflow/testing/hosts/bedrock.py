@@ -14,7 +14,7 @@ from ..host import Host, read_row
 from ..records import ModelRequest, Result, Settings
 from ..sigv4 import signature_of
 from ..wire import Call, Rejection, Response, Strict, json_response, rfc3339
-from . import anthropic, anthropic_requests, bedrock_converse
+from . import anthropic, anthropic_requests, bedrock_converse, bedrock_titan
 
 _VERSION = "bedrock-2023-05-31"
 _ERROR_TYPES = {
@@ -32,6 +32,7 @@ _STATUSES = {
     "cancelled": "Stopped",
     "failed": "Failed",
 }
+_REPLIES = {"converse": bedrock_converse.reply, "embeddings": bedrock_titan.reply}
 _JOB = "/model-invocation-job/(?:arn:aws[^/]*:model-invocation-job/)?([^/]+)"
 _RECORD_ID = re.compile(r"[a-zA-Z0-9]{11}")
 
@@ -145,11 +146,13 @@ def _read_input(backend: Backend, host: Host, order: Create) -> list[ModelReques
 
 
 def _read_native(model: str, body: bytes, *, in_batch: bool) -> ModelRequest:
+    if "embed" in model:
+        return bedrock_titan.read(model, body)
     return anthropic_requests.read_on_cloud(_VERSION, model, body, caches=not in_batch)
 
 
 def _reply(request: ModelRequest, result: Result) -> dict[str, Any]:
-    return (bedrock_converse.reply if request.settings.api == "converse" else anthropic.message)(request, result)
+    return _REPLIES.get(request.settings.api, anthropic.message)(request, result)
 
 
 def _line(request: ModelRequest, result: Result, record_id: str | None) -> dict[str, Any]:

@@ -136,6 +136,8 @@ def _parts(request: ModelRequest, blocks: list[Block]) -> list[tuple[str | None,
 
 @lru_cache(maxsize=256)
 def _settings(model: str, shared: bytes) -> Settings:
+    if "embed" in model:
+        raise Rejection(400, "This action doesn't support the model that you provided.")
     options = msgspec.json.decode(shared, type=Options)
     schema = tool = None
     if text_format := options.output_config.text_format:

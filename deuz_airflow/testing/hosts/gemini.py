@@ -2,7 +2,9 @@
 
 import re
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -12,10 +14,10 @@ from ..batch import Batch
 from ..host import DAY, Host
 from ..records import File, ModelRequest
 from ..wire import NULL, Call, Rejection, Response, Strict, decode_fields, json_response, rfc3339
-from . import gemini_replies, gemini_requests
+from . import gemini_embeddings, gemini_replies, gemini_requests
 from .gemini_requests import fields_of
 
-_TYPE = "type.googleapis.com/google.ai.generativelanguage.v1main.GenerateContentBatch"
+_TYPE = "type.googleapis.com/google.ai.generativelanguage.v1main.{}ContentBatch"
 _STATES = {"completed": "SUCCEEDED", "failed": "FAILED", "cancelled": "CANCELLED", "expired": "EXPIRED"}
 _FILE_ID = re.compile(r"[a-z0-9]([a-z0-9-]{0,38}[a-z0-9])?")
 _MAX_INLINE_BYTES = 20_000_000
@@ -112,7 +114,7 @@ def download(backend: Backend, host: Host, call: Call, file_id: str) -> Response
     return backend.download(file.content)
 
 
-def create(backend: Backend, host: Host, call: Call, model: str) -> Response:
+def create(backend: Backend, host: Host, call: Call, model: str, method: str) -> Response:
     if len(call.body) > (most := min(_MAX_INLINE_BYTES, backend.switches.max_bytes or _MAX_INLINE_BYTES)):
         raise Rejection(400, f"Request payload size exceeds the limit: {most} bytes.")
     given = fields_of(decode_fields(call.body), "batch").get("batch", NULL)
@@ -129,21 +131,23 @@ def create(backend: Backend, host: Host, call: Call, model: str) -> Response:
         lines = [msgspec.json.encode(row) for row in fields_of(source.get("requests"), "requests").get("requests", ())]
     if not 1 <= len(lines) <= backend.limits(host)[0]:
         raise Rejection(400, "The batch has no requests, or too many.")
-    requests = [_read_line(model, number, line) for number, line in enumerate(lines, 1)]
+    embeds = method == "asyncBatchEmbedContent"
+    read = partial(gemini_embeddings.read if embeds else gemini_requests.read, model)
+    requests = [_read_line(read, number, line) for number, line in enumerate(lines, 1)]
     if backend.switches.gemini_ignores_batch_schema:
         for request in requests:
             gemini_requests.ignore_response_schema(request)
     inline = not file_id or backend.switches.gemini_inline_results
-    details = {"displayName": order["displayName"], "inline": inline, "input_file_id": file_id}
+    details = {"displayName": order["displayName"], "inline": inline, "input_file_id": file_id, "embeds": embeds}
     batch = backend.new_batch(host, call.account, requests, details)
     backend.start(batch, "Resource has been exhausted (e.g. check quota).")
     return json_response(_operation(backend, batch))
 
 
-def _read_line(model: str, number: int, line: bytes) -> ModelRequest:
+def _read_line(read: Callable[[bytes], ModelRequest], number: int, line: bytes) -> ModelRequest:
     try:
         row = _decode_row(line)
-        request = gemini_requests.read(model, bytes(row.request))
+        request = read(bytes(row.request))
     except (Rejection, msgspec.DecodeError) as error:
         raise Rejection(400, f"Error on line {number}: {error}") from error
     request.custom_id = row.key or (row.metadata or {}).get("key")
@@ -159,8 +163,9 @@ def _operation(backend: Backend, batch: Batch, *, with_rows: bool = True) -> dic
         "pendingRequestCount": batch.size - good - bad,
     }
     waiting = batch.state == "validating" or (batch.stall and not batch.done)
+    kind = _TYPE.format("Embed" if batch.details.get("embeds") else "Generate")
     metadata: dict[str, Any] = {
-        "@type": _TYPE,
+        "@type": kind,
         "name": f"batches/{batch.id}",
         "model": f"models/{batch.model}",
         "displayName": batch.details.get("displayName", "another-job"),
@@ -179,7 +184,7 @@ def _operation(backend: Backend, batch: Batch, *, with_rows: bool = True) -> dic
         if batch.details.get("inline"):
             rows = [gemini_replies.inlined(line) for line in batch.output.content.splitlines()]
             metadata["output"] = {"inlinedResponses": {"inlinedResponses": rows}}
-        operation["response"] = {"@type": f"{_TYPE}Output", **metadata["output"]}
+        operation["response"] = {"@type": f"{kind}Output", **metadata["output"]}
     return operation
 
 
@@ -217,6 +222,15 @@ def direct(backend: Backend, host: Host, call: Call, model: str) -> Response:
     return json_response(gemini_replies.reply(request, backend.direct(host, request)))
 
 
+def embed(backend: Backend, host: Host, call: Call, model: str) -> Response:
+    return json_response(gemini_embeddings.reply(backend.direct(host, gemini_embeddings.read(model, call.body))))
+
+
+def embed_many(backend: Backend, host: Host, call: Call, model: str) -> Response:
+    results = backend.embed(host, gemini_embeddings.read_many(model, call.body))
+    return json_response(gemini_embeddings.reply_to_many(results))
+
+
 def models(backend: Backend, host: Host, call: Call) -> Response:
     return json_response({"models": [{"name": "models/gemini-3.8-flash"}, {"name": "models/gemini-4-argon"}]})
 
@@ -229,12 +243,14 @@ GEMINI = Host(
         ("GET", "/files/([^/:]+)", "status", get_file),
         ("GET", "/files/([^/:]+):download", "download", download),
         ("DELETE", "/files/([^/:]+)", "delete", delete_file),
-        ("POST", "/models/([^/:]+):batchGenerateContent", "create", create),
+        ("POST", "/models/([^/:]+):(batchGenerateContent|asyncBatchEmbedContent)", "create", create),
         ("GET", "/batches", "list", list_batches),
         ("GET", "/batches/([^/:]+)", "status", status),
         ("POST", "/batches/([^/:]+):cancel", "cancel", cancel),
         ("DELETE", "/batches/([^/:]+)", "delete", delete),
         ("POST", "/models/([^/:]+):generateContent", "direct", direct),
+        ("POST", "/models/([^/:]+):embedContent", "direct", embed),
+        ("POST", "/models/([^/:]+):batchEmbedContents", "direct", embed_many),
         ("GET", "/models", "models", models),
     ],
     key_headers=["x-goog-api-key"],
@@ -246,6 +262,7 @@ GEMINI = Host(
     no_credit=(402, "Your prepayment credits are depleted. Please manage your project and billing.", None),
     max_requests=sys.maxsize,
     max_bytes=2_000_000_000,
+    most_inputs=100,
     window_seconds=2 * DAY,
     keep_seconds=42 * DAY,
     batch_id="{0}{0:.4}",

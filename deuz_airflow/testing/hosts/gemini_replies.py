@@ -7,6 +7,7 @@ import msgspec
 
 from ..records import ModelRequest, Result
 from ..wire import Rejection, quoted, tool_input
+from . import gemini_embeddings
 
 _STATUSES = {
     400: (3, "INVALID_ARGUMENT"),
@@ -40,6 +41,8 @@ def line(request: ModelRequest, result: Result, key: str | None) -> dict[str, An
         return {"key": key, "error": _UNFINISHED[result.outcome]}
     if error := result.error:
         return {"key": key, "error": {"code": _STATUSES.get(error.status, _INTERNAL)[0], "message": error.message}}
+    if request.settings.api == "embeddings":
+        return {"key": key, "response": gemini_embeddings.reply(result)}
     return {"key": key, "response": reply(request, result)}
 
 

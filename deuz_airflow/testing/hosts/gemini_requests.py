@@ -44,9 +44,9 @@ def read(model: str, body: bytes, *, labelled: bool = False) -> ModelRequest:
     system = fields.pop("systemInstruction", None)
     settings, rejection = _settings(model, msgspec.json.encode(fields))
     request = ModelRequest(settings, body, rejection=rejection)
-    request.prompt = _text(request, contents)
+    request.prompt = text_of(request, contents)
     if system is not None:
-        request.instructions = _text(request, [msgspec.json.decode(system)])
+        request.instructions = text_of(request, [msgspec.json.decode(system)])
     if not (request.prompt or request.attachments):
         request.rejection = Rejection(400, "GenerateContentRequest.contents: contents is not specified.")
     return request
@@ -76,7 +76,7 @@ def _schema_in(text: str) -> dict[str, Any]:
     return _ANY_OBJECT
 
 
-def _text(request: ModelRequest, contents: list[Any]) -> str:
+def text_of(request: ModelRequest, contents: list[Any]) -> str:
     texts = []
     for content in contents:
         fields = fields_of(content, "role parts")

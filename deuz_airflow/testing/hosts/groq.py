@@ -27,6 +27,11 @@ GROQ = replace(
     base_path="/groq",
     prefix="/groq/openai/v1",
     # The first route that matches is taken.
-    routes=[("POST", "/files", "upload", upload), ("GET", "/batches", "list", list_batches), *openai.OPENAI.routes],
+    routes=[
+        ("POST", "/files", "upload", upload),
+        ("GET", "/batches", "list", list_batches),
+        *(route for route in openai.OPENAI.routes if route[3] is not openai.embed),
+    ],
+    batches_embeddings=False,
     max_bytes=104_857_600,
 )

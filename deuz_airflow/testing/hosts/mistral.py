@@ -26,7 +26,7 @@ _STATUSES = {
 
 class Create(Strict):
     input_files: Annotated[list[str], Meta(min_length=1)]
-    endpoint: Literal["/v1/chat/completions"]
+    endpoint: Literal["/v1/chat/completions", "/v1/embeddings"]
     model: str
     metadata: dict[Annotated[str, Meta(max_length=32)], Annotated[str, Meta(max_length=512)]] | None = None
     timeout_hours: Annotated[int, Meta(ge=1, lt=168)] = 24
@@ -48,8 +48,14 @@ def upload(backend: Backend, host: Host, call: Call) -> Response:
 def create(backend: Backend, host: Host, call: Call) -> Response:
     order = msgspec.json.decode(call.body, type=Create)
     content = b"\n".join(openai.input_of(backend, host, call, each).removesuffix(b"\n") for each in order.input_files)
-    requests, fault = openai.read_file(backend, host, "chat", content, partial(_read_line, order.model))
-    details = {"input_file_id": order.input_files[0], "metadata": order.metadata, "keep_seconds": DAY}
+    api = openai.batch_api(host, order.endpoint)
+    requests, fault = openai.read_file(backend, host, api, content, partial(_read_line, order.model))
+    details = {
+        "input_file_id": order.input_files[0],
+        "metadata": order.metadata,
+        "keep_seconds": DAY,
+        "endpoint": order.endpoint,
+    }
     batch = backend.new_batch(host, call.account, requests, details)
     response = json_response(_job(backend, batch))
     if fault:
@@ -74,7 +80,7 @@ def _job(backend: Backend, batch: Batch) -> dict[str, Any]:
         "object": "batch",
         "input_files": [batch.details.get("input_file_id", batch.id)],
         "metadata": batch.details.get("metadata"),
-        "endpoint": "/v1/chat/completions",
+        "endpoint": batch.details.get("endpoint", "/v1/chat/completions"),
         "model": batch.model,
         "output_file": batch.output and batch.output.id,
         "error_file": batch.errors and batch.errors.id,
@@ -105,6 +111,13 @@ def cancel(backend: Backend, host: Host, call: Call, job_id: str) -> Response:
     return json_response(_job(backend, batch))
 
 
+def embed(backend: Backend, host: Host, call: Call) -> Response:
+    body = openai.embeddings(backend, host, call.body)
+    if "usage" in body:
+        body["usage"]["completion_tokens"] = 0
+    return json_response(body)
+
+
 def error_body(error: Rejection) -> dict[str, Any]:
     return {"object": "error", **openai_replies.error_body(error)["error"]}
 
@@ -127,11 +140,14 @@ MISTRAL = replace(
         ("GET", "/batch/jobs", "list", list_jobs),
         ("GET", "/batch/jobs/([^/]+)", "status", status),
         ("POST", "/batch/jobs/([^/]+)/cancel", "cancel", cancel),
+        ("POST", "/embeddings", "direct", embed),
         *(route for route in openai.OPENAI.routes if not route[1].startswith("/batches")),
     ],
     line=line,
     error_body=error_body,
     max_requests=100_000,
     max_bytes=512_000_000,
+    most_inputs=512,
+    most_input_tokens=16_384,
     batch_id="{}",
 )

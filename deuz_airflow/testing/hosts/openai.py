@@ -19,10 +19,13 @@ from ..batch import Batch
 from ..host import DAY, Host, read_row
 from ..records import File, ModelRequest, Settings
 from ..wire import Call, Rejection, Response, Strict, decode_fields, json_response, refuse_unknown
-from . import openai_replies, openai_requests
+from . import openai_embeddings, openai_replies, openai_requests
 from .openai_requests import Api
 
+BatchApi = Api | Literal["embeddings"]
+
 _APIS: dict[str, Api] = {"/v1/responses": "responses", "/v1/chat/completions": "chat"}
+_EMBEDDINGS = "/v1/embeddings"
 _Key = Annotated[str, Meta(max_length=64)]
 _Value = Annotated[str, Meta(max_length=512)]
 
@@ -121,9 +124,7 @@ def delete_file(backend: Backend, host: Host, call: Call, file_id: str) -> Respo
 
 def create(backend: Backend, host: Host, call: Call) -> Response:
     order = msgspec.json.decode(call.body, type=Create)
-    api = _APIS.get(order.endpoint) or (_APIS.get(f"/v1{order.endpoint}") if host.name == "azure" else None)
-    if api is None:
-        raise Rejection(400, f"Invalid value for 'endpoint': '{order.endpoint}'.", "invalid_value")
+    api = batch_api(host, order.endpoint)
     content = input_of(backend, host, call, order.input_file_id)
     details: dict[str, Any] = {key: getattr(order, key) for key in ("input_file_id", "endpoint", "metadata")}
     if order.output_expires_after:
@@ -139,6 +140,15 @@ def create(backend: Backend, host: Host, call: Call) -> Response:
     else:
         backend.start(batch)
     return response
+
+
+def batch_api(host: Host, endpoint: str) -> BatchApi:
+    if endpoint == _EMBEDDINGS and host.batches_embeddings:
+        return "embeddings"
+    api = _APIS.get(endpoint) or (_APIS.get(f"/v1{endpoint}") if host.name == "azure" else None)
+    if api is None:
+        raise Rejection(400, f"Invalid value for 'endpoint': '{endpoint}'.", "invalid_value")
+    return api
 
 
 def input_of(backend: Backend, host: Host, call: Call, file_id: str) -> bytes:
@@ -167,13 +177,14 @@ def _queue_fault(backend: Backend, batch: Batch) -> tuple[str, str]:
 
 
 def read_file(
-    backend: Backend, host: Host, api: Api, content: bytes, read_line: Callable[[bytes], tuple[str, msgspec.Raw]]
+    backend: Backend, host: Host, api: BatchApi, content: bytes, read_line: Callable[[bytes], tuple[str, msgspec.Raw]]
 ) -> tuple[list[ModelRequest], tuple[str, str, int | None] | None]:
     """The requests, or the code, message and line number of a fault that fails the whole batch."""
     lines = content.removesuffix(b"\n").split(b"\n")
     if len(lines) > (most := backend.limits(host)[0]):
         return [], ("too_many_requests", f"The batch has more than the maximum of {most} requests.", None)
-    read, blank = partial(openai_requests.read, api, host.name), Settings(api, "")
+    reader = openai_embeddings.read_one if api == "embeddings" else partial(openai_requests.read, api)
+    read, blank = partial(reader, host.name), Settings(api, "")
     requests: dict[str, ModelRequest] = {}
     model = ""
     for number, text in enumerate(lines, 1):
@@ -262,9 +273,21 @@ def cancel(backend: Backend, host: Host, call: Call, batch_id: str) -> Response:
 
 
 def direct(backend: Backend, host: Host, call: Call, deployment: str | None, path: str) -> Response:
-    body = msgspec.json.encode({**decode_fields(call.body), "model": deployment}) if deployment else call.body
-    request = openai_requests.read(_APIS[f"/v1/{path}"], host.name, body)
+    request = openai_requests.read(_APIS[f"/v1/{path}"], host.name, _body(call, deployment))
     return json_response(openai_replies.reply(request, backend.direct(host, request)))
+
+
+def embed(backend: Backend, host: Host, call: Call, deployment: str | None) -> Response:
+    return json_response(embeddings(backend, host, _body(call, deployment)))
+
+
+def embeddings(backend: Backend, host: Host, body: bytes) -> dict[str, Any]:
+    requests = openai_embeddings.read(host.name, body)
+    return openai_embeddings.reply(requests[0].settings, backend.embed(host, requests))
+
+
+def _body(call: Call, deployment: str | None) -> bytes:
+    return msgspec.json.encode({**decode_fields(call.body), "model": deployment}) if deployment else call.body
 
 
 def models(backend: Backend, host: Host, call: Call) -> Response:
@@ -287,6 +310,7 @@ OPENAI = Host(
         ("GET", "/batches/([^/]+)", "status", status),
         ("POST", "/batches/([^/]+)/cancel", "cancel", cancel),
         ("POST", "(?:/deployments/([^/]+))?/(responses|chat/completions)", "direct", direct),
+        ("POST", "(?:/deployments/([^/]+))?/embeddings", "direct", embed),
         ("GET", "/models", "models", models),
     ],
     key_headers=["authorization"],
@@ -296,6 +320,9 @@ OPENAI = Host(
     max_requests=50_000,
     max_bytes=209_715_200,
     has_error_file=True,
+    batches_embeddings=True,
+    most_inputs=2048,
+    most_input_tokens=300_000,
 )
 
 AZURE = replace(
@@ -305,6 +332,7 @@ AZURE = replace(
     prefix="/openai(?:/v1)?",
     key_headers=["api-key", "authorization"],
     takes_tokens=True,
+    batches_embeddings=False,
     max_requests=100_000,
     window_seconds=math.inf,
 )

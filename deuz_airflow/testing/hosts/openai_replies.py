@@ -4,6 +4,7 @@ from typing import Any
 
 from ..records import ModelRequest, Result
 from ..wire import Rejection, quoted
+from . import openai_embeddings
 
 _REFUSAL = "I'm sorry, I can't help with that."
 _CUT_SHORT = {"truncated": "max_output_tokens", "filtered": "content_filter"}
@@ -58,6 +59,8 @@ def line(request: ModelRequest, result: Result, custom_id: str | None) -> dict[s
 
 
 def reply(request: ModelRequest, result: Result) -> dict[str, Any]:
+    if request.settings.api == "embeddings":
+        return openai_embeddings.reply(request.settings, [result])
     body = _response(request, result) if request.settings.api == "responses" else _completion(request, result)
     if not result.answer.report_usage:
         del body["usage"]

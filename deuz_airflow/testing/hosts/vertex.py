@@ -12,7 +12,7 @@ from ..backend import Backend
 from ..batch import Batch
 from ..host import Host
 from ..wire import Call, Rejection, Response, Strict, decode_fields, json_response, rfc3339
-from . import anthropic, gemini_replies, gemini_requests, vertex_rows
+from . import anthropic, gemini_embeddings, gemini_replies, gemini_requests, vertex_rows
 from .vertex_columns import labels_in
 
 _STATES = {
@@ -178,6 +178,18 @@ def generate(backend: Backend, host: Host, call: Call, parent: str, model: str) 
     return json_response(vertex_rows.gemini_reply(request, backend.direct(host, request)))
 
 
+def embed(backend: Backend, host: Host, call: Call, parent: str, model: str) -> Response:
+    result = backend.direct(host, gemini_embeddings.read(model, call.body, vertex=True))
+    return json_response(gemini_embeddings.reply(result, vertex=True))
+
+
+def embed_many(backend: Backend, host: Host, call: Call, parent: str, model: str) -> Response:
+    if model.startswith("gemini-embedding-2"):
+        host = replace(host, most_inputs=1)
+    results = backend.embed(host, gemini_embeddings.read_many(model, call.body, vertex=True))
+    return json_response(gemini_embeddings.reply_to_many(results, vertex=True))
+
+
 def raw_predict(backend: Backend, host: Host, call: Call, parent: str, model: str) -> Response:
     try:
         request = vertex_rows.read_claude(model, call.body)
@@ -211,6 +223,8 @@ VERTEX = Host(
         ("POST", f"{_JOBS}/([^/:]+):cancel", "cancel", cancel),
         ("DELETE", f"{_JOBS}/([^/:]+)", "delete", delete),
         ("POST", "/publishers/google/models/([^/:]+):generateContent", "direct", generate),
+        ("POST", "/publishers/google/models/([^/:]+):embedContent", "direct", embed),
+        ("POST", "/publishers/google/models/([^/:]+):batchEmbedContents", "direct", embed_many),
         ("POST", "/publishers/anthropic/models/([^/:]+):rawPredict", "direct", raw_predict),
     ],
     key_headers=["authorization"],
@@ -224,5 +238,7 @@ VERTEX = Host(
     no_credit=(403, "This API method requires billing to be enabled on the project.", "BILLING_DISABLED"),
     max_requests=200_000,
     max_bytes=1_000_000_000,
+    most_inputs=250,
+    most_input_tokens=20_000,
     batch_id="{number}",
 )

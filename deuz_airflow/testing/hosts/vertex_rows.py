@@ -10,7 +10,7 @@ import msgspec
 from ..host import read_row
 from ..records import ModelRequest, Result, Settings
 from ..wire import Rejection, Strict, rfc3339
-from . import anthropic, anthropic_requests, gemini_replies, gemini_requests
+from . import anthropic, anthropic_requests, gemini_embeddings, gemini_replies, gemini_requests
 from .vertex_columns import Columns
 
 _ID_LABEL = "deuz_id"
@@ -49,6 +49,9 @@ def read_lines(publisher: str, model: str, texts: list[bytes]) -> list[ModelRequ
 def _line_reader(publisher: str, model: str) -> Callable[[bytes], ModelRequest]:
     if publisher == "anthropic":
         return partial(_claude_row, partial(read_claude, model), Settings("messages", model))
+    if "embed" in model:
+        read = partial(gemini_embeddings.read, model, vertex=True)
+        return partial(_gemini_row, read, Settings("embeddings", model), Columns())
     read = partial(gemini_requests.read, model, labelled=True)
     return partial(_gemini_row, read, Settings("generateContent", model), Columns())
 
@@ -76,18 +79,20 @@ def gemini_reply(request: ModelRequest, result: Result) -> dict[str, Any]:
 
 
 def line(request: ModelRequest, result: Result, row_id: str | None, *, echoes_key: bool = True) -> dict[str, Any]:
-    claude = request.settings.api == "messages"
+    claude, embeds = request.settings.api == "messages", request.settings.api == "embeddings"
     found: dict[str, Any] = {"status": "", "processed_time": rfc3339(result.at), "request": _echo(request, row_id)}
     if error := result.failure:
         body = msgspec.json.encode((anthropic.error_body if claude else gemini_replies.error_body)(error)).decode()
         found["status"] = f"{_PHRASES.get(error.status, 'Internal Server Error')}: {body}"
         if not claude:
             found["response"] = {}
+    elif embeds:
+        found["response"] = gemini_embeddings.reply(result, vertex=True)
     else:
         found["response"] = (anthropic.message if claude else gemini_reply)(request, result)
     if claude:
         found["custom_id"] = row_id
-    elif request.keyed and echoes_key:
+    elif request.keyed and (echoes_key or embeds):
         found["key"] = row_id
     return found
 
