@@ -108,13 +108,16 @@ def read(version: str, long_output: bool, body: bytes) -> ModelRequest:
 def read_on_cloud(cloud_version: str, model: str, body: bytes, *, caches: bool = True) -> ModelRequest:
     """As Bedrock and Vertex take it: the version is in the body, the model is not, and nothing is fetched."""
     fields = decode_fields(body)
-    if _decode_text(fields.pop("anthropic_version", NULL)) != cloud_version:
-        raise Rejection(400, f"anthropic_version: must be '{cloud_version}'.")
+    # Anthropic's SDK 2 sends its own new version to both clouds.
+    versions = {cloud_version: OLD_VERSION, NEW_VERSION: NEW_VERSION}
+    version = versions.get(_decode_text(fields.pop("anthropic_version", NULL)) or "")
+    if version is None:
+        raise Rejection(400, f"anthropic_version: must be {' or '.join(versions)}.")
     if "model" in fields:
         raise Rejection(400, "model: Extra inputs are not permitted.")
     fields.pop("anthropic_beta", None)
     fields["model"] = msgspec.Raw(msgspec.json.encode(model))
-    request, messages, marks = _read(OLD_VERSION, False, fields, body)
+    request, messages, marks = _read(version, False, fields, body)
     if marks and not caches:
         raise no_caching()
     blocks = (block for message in messages if not isinstance(message.content, str) for block in message.content)
