@@ -3,15 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
 from .records import ModelRequest, Result, Settings
 from .wire import Operation, Rejection, Response
-
-if TYPE_CHECKING:
-    from .batch import Batch
 
 DAY = 86_400
 
@@ -44,8 +41,8 @@ class Host:
     has_error_file: bool = False
     lists_unfinished: bool = True
     """Whether a row that never ran gets a line, and counts as failed."""
-    result_files: Callable[["Batch"], dict[str, bytes]] | None = None
-    """By URI, on a host that leaves its results in the user's bucket."""
+    result_files: Callable[..., dict[str, bytes]] | None = None
+    """An ended batch's files by URI, on a host that leaves its results in the user's bucket."""
     batches_embeddings: bool = False
     """On a host with OpenAI's endpoints."""
     most_inputs: int = 1
