@@ -41,6 +41,7 @@ from .export_operator import DeuzExportOperator as DeuzExportOperator
 from .hooks import DeuzHook as DeuzHook
 from .operators import DeuzBatchOperator as DeuzBatchOperator
 from .operators import DeuzCollectOperator as DeuzCollectOperator
+from .operators import DeuzEmbedOperator as DeuzEmbedOperator
 from .operators import DeuzEstimateOperator as DeuzEstimateOperator
 from .operators import DeuzSubmitOperator as DeuzSubmitOperator
 from .sensors import DeuzBatchSensor as DeuzBatchSensor
@@ -50,6 +51,7 @@ from .table.export.exporting import export_table as export_table
 from .table.export.summary import ExportSummary as ExportSummary
 from .table.export.targets import DeltaTarget as DeltaTarget
 from .table.export.targets import SqlTarget as SqlTarget
+from .table.run import embed_table as embed_table
 from .table.run import run_table as run_table
 from .table.sources.sql_source import SqlSource as SqlSource
 from .table.summary import RunSummary as RunSummary

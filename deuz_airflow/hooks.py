@@ -1,10 +1,10 @@
-"""The `deuz` connection: an API key, a base URL and headers."""
+"""The `deuz` connection: an API key or a cloud's sign-in, a base URL and headers."""
 
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from functools import cached_property
 from hashlib import sha256
 from importlib import import_module
@@ -12,6 +12,9 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 from weakref import WeakValueDictionary
 
+from asgiref.sync import sync_to_async
+
+from deuz_airflow.cloud_connections import cloud_of, credentials_reader
 from deuz_airflow.compat import (
     AirflowNotFoundException,
     BaseHook,
@@ -22,9 +25,10 @@ from deuz_airflow.compat import (
     read_connection,
 )
 from deuz_airflow.core.errors import AuthenticationError, BatchError
+from deuz_airflow.core.providers.host import Host
 from deuz_airflow.core.providers.hosts import HOSTS, parse_model
 from deuz_airflow.core.wire.event_loop import start_in_turn
-from deuz_airflow.provider import FORM_BEHAVIOUR, PROVIDERS
+from deuz_airflow.provider import CLOUD_FIELDS, FORM_BEHAVIOUR, PROVIDERS
 
 if TYPE_CHECKING:
     from deuz_airflow.core.client.client import BatchClient
@@ -67,8 +71,13 @@ class DeuzHook(BaseHook):
         with self._explained_if_missing():
             account = _Account.of(*await aread_connection(self.deuz_conn_id))
         await amask_secret(account.secrets)
-        settings = sha256(repr((model, account.arguments(model))).encode()).digest()
-        return _IN_USE.setdefault(settings, account.gateway(model))
+        settings = sha256(repr((model, astuple(account))).encode()).digest()
+        if (gateway := _IN_USE.get(settings)) is not None:
+            return gateway
+        # A cloud's library may read files or ask a server. This kind of thread can still read connections.
+        may_block = account.is_for_a_cloud(parse_model(model).host)
+        gateway = await sync_to_async(account.gateway)(model) if may_block else account.gateway(model)
+        return _IN_USE.setdefault(settings, gateway)
 
     def test_connection(self) -> tuple[bool, str]:
         """Make one free call that needs the key. It answers within ten seconds."""
@@ -126,6 +135,9 @@ class _Account:
     base_url: str | None
     api_key: str | None = field(repr=False)
     headers: dict[str, Any] = field(repr=False)
+    cloud_conn_id: str | None
+    others: dict[str, Any] = field(repr=False)
+    """The remaining extras. They are a cloud's settings, or else headers as on an HTTP connection."""
 
     @classmethod
     def of(cls, connection: Connection, extras: Any) -> "_Account":
@@ -141,14 +153,22 @@ class _Account:
         provider = extras.pop("provider", None) or None
         if provider not in (None, *PROVIDERS):
             raise BatchError(f"{name} names the provider {provider!r}. Choose one of {', '.join(PROVIDERS)}.")
-        # As on an HTTP connection, other extras are headers too, which is how a URI can carry them.
-        headers = (extras.pop("headers", None) or {}) | extras
-        return cls(connection.conn_id, provider, _base_url(connection), connection.password or None, headers)
+        headers, cloud_conn_id = extras.pop("headers", None) or {}, extras.pop("cloud_conn_id", None) or None
+        if cloud_conn_id and connection.password:
+            raise BatchError(f"{name} has both an API key and cloud_conn_id. Remove one.")
+        # Airflow's form saves its empty fields too.
+        others = {key: value for key, value in extras.items() if value or key not in CLOUD_FIELDS}
+        key = connection.password or None
+        return cls(connection.conn_id, provider, _base_url(connection), key, headers, cloud_conn_id, others)
+
+    def is_for_a_cloud(self, host: Host) -> bool:
+        return bool(host.staging or self.cloud_conn_id)
 
     @property
     def secrets(self) -> list[Any]:
         """Airflow masks only extras with well-known names, and a gateway's header can be called anything."""
-        return [value for value in (self.api_key, *self.headers.values()) if value]
+        others = (value for name, value in self.others.items() if name not in CLOUD_FIELDS)
+        return [value for value in (self.api_key, *self.headers.values(), *others) if value]
 
     def arguments(self, model: str) -> dict[str, Any]:
         host = parse_model(model).host
@@ -157,7 +177,11 @@ class _Account:
                 f"The connection {self.conn_id!r} holds a key for {self.provider}, and {model} runs on {host.title}. "
                 "Name another connection in deuz_conn_id, or another model."
             )
-        return {"api_key": self.api_key, "base_url": self.base_url, "headers": self.headers}
+        arguments = {"api_key": self.api_key, "base_url": self.base_url}
+        if not self.is_for_a_cloud(host):
+            return arguments | {"headers": self.headers | self.others}
+        credentials = self.cloud_conn_id and credentials_reader(self.cloud_conn_id, host)
+        return arguments | {"headers": self.headers, "cloud": self.others | {"credentials": credentials}}
 
     def gateway(self, model: str, **options: Any) -> "Gateway":
         from deuz_airflow.core.wire.gateway import Gateway
@@ -168,11 +192,13 @@ class _Account:
         """The protocols to test. More than one only at the user's own URL, so no vendor sees another's key."""
         if self.provider:
             return [self.provider]
+        if self.cloud_conn_id and (cloud := cloud_of(self.cloud_conn_id)):
+            return [name for name in PROVIDERS if HOSTS[name].cloud == cloud]
         if not self.base_url:
             raise BatchError("Choose the Provider, or give a Base URL, so that the test knows where to send the key.")
         hostname = f".{urlsplit(self.base_url).hostname}"
         known = [name for name in PROVIDERS if any(hostname.endswith(f".{domain}") for domain in HOSTS[name].domains)]
-        return known or PROVIDERS
+        return known or [name for name in PROVIDERS if not HOSTS[name].staging]
 
 
 def _base_url(connection: Connection) -> str | None:

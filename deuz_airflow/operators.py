@@ -3,7 +3,7 @@
 from collections import ChainMap
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 from uuid import uuid4
 
 from deuz_airflow.compat import BaseOperator, Context, expanded_arguments, with_keys_in_xcom
@@ -48,6 +48,12 @@ class DeuzBatchOperator(SteppingOperator, TableOperator):
                 return self.advance(context, engine, run)
 
 
+class DeuzEmbedOperator(DeuzBatchOperator):
+    """`DeuzBatchOperator` for embeddings: each row's prompt gives a unit vector, in the column `embedding`."""
+
+    fixed_options: ClassVar = {"embed": True}
+
+
 class DeuzSubmitOperator(DeuzBatchOperator):
     """Ends once every row has been sent. Returns the handle for `DeuzBatchSensor` and `DeuzCollectOperator`.
 
@@ -60,7 +66,7 @@ class DeuzSubmitOperator(DeuzBatchOperator):
 class DeuzCollectOperator(SteppingOperator):
     """Reads a submitted run's answers, resends failures and publishes. Returns the run's summary.
 
-    `output_schema`, `prices` and `shared_budget` are the submit task's, unless they are given here.
+    `output_schema`, `embed`, `prices` and `shared_budget` are the submit task's, unless they are given here.
 
     :param run: The output of a `DeuzSubmitOperator`.
     :param deferrable: Wait in the triggerer, holding no worker.

@@ -5,6 +5,13 @@ from typing import Any
 from deuz_airflow.core.providers.hosts import HOSTS
 
 PROVIDERS = list(dict.fromkeys(host.provider for host in HOSTS.values()))
+CLOUD_FIELDS = {
+    "cloud_conn_id": ("Cloud connection", "An aws, google_cloud_platform or azure connection, in place of a key."),
+    "region": ("AWS region", "For Bedrock."),
+    "batch_role_arn": ("Batch role", "The role that Bedrock assumes to reach your bucket."),
+    "project": ("Google project", "For Vertex AI."),
+    "location": ("Google location", "For Vertex AI. It is global by default."),
+}
 FORM_BEHAVIOUR = {
     "hidden-fields": ["login", "port", "schema"],
     "relabeling": {"host": "Base URL", "password": "API key"},
@@ -27,6 +34,10 @@ def get_provider_info() -> dict[str, Any]:
                 "label": "Headers",
                 "description": 'Sent with every call, as in {"OpenAI-Project": "proj_123"}.',
                 "schema": {"type": ["object", "null"]},
+            },
+            **{
+                name: {"label": label, "description": description, "schema": {"type": ["string", "null"]}}
+                for name, (label, description) in CLOUD_FIELDS.items()
             },
         },
         "ui-field-behaviour": FORM_BEHAVIOUR,

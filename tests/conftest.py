@@ -22,6 +22,9 @@ os.environ.update(
     AWS_SECRET_ACCESS_KEY="dummy",
     AWS_DEFAULT_REGION="us-east-1",
     AWS_EC2_METADATA_DISABLED="true",
+    BEDROCK_BATCH_ROLE_ARN="arn:aws:iam::123456789012:role/batches",
+    GOOGLE_CLOUD_PROJECT="dummy-project",
+    NO_GCE_CHECK="true",
 )
 
 # Only a power cut could tell the two apart, and both refuse a bad descriptor. Processes that tests start still sync.

@@ -12,6 +12,7 @@ COMMANDS = {
     "demo": "Run an example DAG in real Airflow, with no key and no set-up.",
     "estimate": "Say what a run would send and cost. Needs no key.",
     "run": "Send a table through a model, and write it as Parquet.",
+    "embed": "Give each row of a table a vector, and write it as Parquet.",
     "status": "Show where an output, or a folder of outputs, stands.",
     "report": "Write one HTML page about an output or a folder of outputs.",
     "compare": "Put outputs side by side: accuracy, cost, and where they differ.",

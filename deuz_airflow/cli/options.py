@@ -1,7 +1,7 @@
 """Gives a command one flag for each field of `TableOptions`, so that they are listed only there."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
@@ -19,6 +19,7 @@ Source = Annotated[
     str, typer.Argument(metavar="SOURCE", help="A file, folder or glob, or with --query a database URL.")
 ]
 Query = Annotated[str | None, typer.Option(metavar="SQL", help="Send the rows of this query on the database SOURCE.")]
+Target = Annotated[str, typer.Argument(metavar="OUTPUT", help="The Parquet file to write.")]
 
 _FIRST = ["model", "prompt", "prompt_file", "instructions", "output_schema", "budget_usd", "limit", "sample"]
 _ALIASES = {"model": ["-m"], "prompt": ["-p"], "output_schema": ["--schema"]}
@@ -31,11 +32,11 @@ _READERS: dict[str, tuple[str, Callable[[str], object]]] = {
 _METAVARS: dict[object, str] = {int: "N", float: "NUMBER"}
 
 
-def with_table_options(command: Command) -> Command:
+def with_table_options(command: Command, without: Collection[str] = ()) -> Command:
     """Show Typer the flags in place of the command's `**flags`."""
     *own, _ = inspect.signature(command).parameters.values()
     fields = TableOptions.model_fields
-    names = [name for name in dict.fromkeys([*_FIRST, *fields]) if name not in ("source", "output_path")]
+    names = [name for name in dict.fromkeys([*_FIRST, *fields]) if name not in ("source", "output_path", *without)]
     parameters = [*own, *(_parameter(name, fields[name]) for name in names)]
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

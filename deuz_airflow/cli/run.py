@@ -3,13 +3,12 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Annotated, Any
+from typing import Any
 
-import typer
 from rich import progress as bars
 
 from deuz_airflow.cli.console import AsJson, BaseUrl, err, note, outcome, print_json, say
-from deuz_airflow.cli.options import Query, Source, table_options, with_table_options
+from deuz_airflow.cli.options import Query, Source, Target, table_options, with_table_options
 from deuz_airflow.cli.paths import ShellEnvironment
 from deuz_airflow.report.text import money, one_line
 from deuz_airflow.table.engine.progress import Progress, ProgressLog
@@ -26,7 +25,7 @@ _INTERRUPTED = (
 @with_table_options
 def command(
     source: Source,
-    output: Annotated[str, typer.Argument(metavar="OUTPUT", help="The Parquet file to write.")],
+    output: Target,
     query: Query = None,
     base_url: BaseUrl = None,
     as_json: AsJson = False,

@@ -86,12 +86,13 @@ class Environment:
     """Names that prompts may use beside `row` and `vars`."""
     search_path: Sequence[str] = (".",)
     """Where a relative `prompt_file` is looked for."""
+    cloud: Mapping[str, Any] | None = field(default=None, repr=False)
 
-    def connect(self, model: str, prices: Any = None) -> "Gateway":
+    def connect(self, model: str, **settings: Any) -> "Gateway":
         from deuz_airflow.core.wire.gateway import Gateway
 
         account: dict[str, Any] = {"api_key": self.api_key, "base_url": self.base_url, "headers": self.headers}
-        return Gateway(model, **account, transport=self.transport, prices=prices, clock=self.clock)
+        return Gateway(model, **account, cloud=self.cloud, transport=self.transport, clock=self.clock, **settings)
 
     def locate(self, path: PathArgument) -> Location:
         if address := Address.parse(path):
@@ -113,6 +114,13 @@ class Environment:
         with opening(address.url, f"Check the store's credentials, and install {address.extra}."):
             options = {"account_name": address.account} if address.account else {}
             return Location.on_store(filesystem(address.protocol, **options), address)
+
+    def locate_staged(self, output: Location, url: str) -> tuple[AbstractFileSystem, str]:
+        """In the output's own bucket it has the output's credentials, which a path object may have brought."""
+        if url.split("/")[:3] == output.url.split("/")[:3] and (address := Address.parse(url)):
+            return output.fs, address.path
+        found = self.locate(url)
+        return found.fs, found.path
 
     def locate_output(self, path: PathArgument) -> Location:
         output = self.locate(path)

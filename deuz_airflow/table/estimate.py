@@ -1,8 +1,9 @@
 """What a run would send and cost, without a key, a call or a write."""
 
 import math
-from collections.abc import Iterator
-from operator import mul
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from operator import attrgetter, mul
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from deuz_airflow.table.answers.retry import RetryPolicy
 from deuz_airflow.table.chunks import rows_in_a_chunk
 from deuz_airflow.table.environment import Environment, PathArgument
 from deuz_airflow.table.groups.forecast import likely_merges, most_merge_tokens
-from deuz_airflow.table.options import TableOptions
+from deuz_airflow.table.options import TableOptions, too_few_for_a_batch
 from deuz_airflow.table.output.footer import Footer, read_own_footer
 from deuz_airflow.table.output.published import read_back
 from deuz_airflow.table.plan.accidents import shrinkage
@@ -84,7 +85,7 @@ class TableEstimate(BaseModel):
 
 def estimate_table(source: Any, output_path: PathArgument | None = None, **options: Any) -> TableEstimate:
     """Estimate `run_table` with the same options. With `output_path`, answers that it would reuse are left out."""
-    for name in ("api_key", "base_url", "headers"):
+    for name in ("api_key", "base_url", "headers", "cloud"):
         options.pop(name, None)
     return estimate(TableOptions.check({"source": source, "output_path": output_path, **options}), Environment())
 
@@ -122,12 +123,26 @@ def estimate(options: TableOptions, environment: Environment) -> TableEstimate:
     merges = likely_merges(index, todo[is_merge], first.output_tokens)
     forecast = forecast_of(np.append(ahead, merges.rows), merges.text_bytes)
     canary = min(canary_size(options, lessons.earlier, first), output_rows(index.kind == ASKED))
-    likely = None if forecast.pico is None else to_usd(forecast.pico)
+    rounds = [rows for rows in (canary, len(ahead) - canary, len(merges.rows)) if rows > 0]
+    too_few = [rows for rows in rounds if rows < options.can.least_batch_requests and options.tier == "batch"]
+    standard = replace(forecast, rates=rates_for(options.model, "standard", environment.clock.now(), options.prices))
+
+    def usd(pico_of: Callable[[Forecast], int | None]) -> float | None:
+        """The rows that are too few for a batch count as average ones."""
+        usual, share = pico_of(forecast), sum(too_few) / max(forecast.rows, 1)
+        dearer = pico_of(standard) if too_few else usual
+        return None if usual is None or dearer is None else to_usd(usual + round((dearer - usual) * share))
+
+    likely = usd(attrgetter("pico"))
     tokens, line_bytes = all_tokens[ahead].astype(np.int64), all_bytes[ahead].astype(np.int64)
     levels = merges.levels * (options.tier == "batch")
-    waves = None if (waves := _waves(writers, first, lessons, tokens, canary)) is None else waves + levels
+    waves = (
+        None
+        if (waves := _waves(writers, first, lessons, tokens, canary)) is None
+        else max(0, waves + levels - len(too_few))
+    )
     fills = math.ceil(tokens.sum() / options.max_enqueued_tokens) if options.max_enqueued_tokens else None
-    batches = max(_fewest_batches(options, line_bytes, canary) + levels, fills or 0, waves or 0)
+    batches = max(_fewest_batches(options, line_bytes, canary) + levels - len(too_few), fills or 0, waves or 0)
     worst_tokens = all_tokens[todo] + most_merge_tokens(index, todo, forecast.writer.max_output_tokens)
     objection = stream.kept_rows.objection(todo, forecast_of)
     to_send, too_large = output_rows(matching.unsent), index.by_output_row(index.kind == TOO_LARGE)
@@ -149,13 +164,14 @@ def estimate(options: TableOptions, environment: Environment) -> TableEstimate:
         waves=waves,
         queue_fills=fills,
         likely_usd=likely,
-        worst_case_usd=_worst_usd(forecast, worst_tokens),
+        worst_case_usd=usd(lambda each: _worst_pico(each, worst_tokens)),
         assumptions=list(_assumptions(options, forecast, canary)),
         warnings=[
             *([f"The run would stop. {objection}"] if objection else []),
             *stream.warnings,
             *stream.writer.warnings,
             *matching.warnings,
+            *[f"{counted(sum(too_few), 'request')} would be sent {too_few_for_a_batch(options)}."] * bool(too_few),
             *writers.notes(lessons, len(todo)),
             *_warnings(stream, index, footer, likely, waves),
         ],
@@ -185,12 +201,12 @@ def _fewest_batches(options: TableOptions, line_bytes: np.ndarray, canary: int) 
     return sum(math.ceil(round(count * each_row, 9)) for count in (canary, len(line_bytes) - canary))
 
 
-def _worst_usd(forecast: Forecast, worst_tokens: np.ndarray) -> float | None:
+def _worst_pico(forecast: Forecast, worst_tokens: np.ndarray) -> int | None:
     if forecast.rates is None:
         return None
     holds = Holds(forecast.writer, forecast.rates, forecast.known)
     sizes, counts = np.unique(worst_tokens, return_counts=True)
-    return to_usd(sum(map(mul, holds.pico(holds.input_tokens(sizes.tolist())), counts.tolist())))
+    return int(sum(map(mul, holds.pico(holds.input_tokens(sizes.tolist())), counts.tolist())))
 
 
 def _measure(stream: RequestStream, chunk: Chunk) -> Iterator[np.ndarray]:
@@ -236,18 +252,22 @@ def _assumptions(options: TableOptions, forecast: Forecast, canary: int) -> Iter
     else:
         yield "Input tokens are counted from the length of the text, not by the model's tokenizer."
     answer = f"An answer takes {math.ceil(forecast.output_tokens):,} tokens"
-    yield (
-        f"{answer}, the average in the earlier output."
-        if known.answers
-        else f"{answer} with its reasoning. That is a guess: {measure}."
-    )
+    if not options.embed:
+        yield (
+            f"{answer}, the average in the earlier output."
+            if known.answers
+            else f"{answer} with its reasoning. That is a guess: {measure}."
+        )
     if cached := forecast.cached_tokens:
         basis = f"That is a guess: {measure}." if known.hit_rate is None else "Earlier rows did."
         yield f"The rows share {cached:,} tokens, and {forecast.hit_rate:.0%} find them in the prompt cache. {basis}"
     if canary:
         yield f"The job has not succeeded before, so {counted(canary, 'row goes', 'rows go')} first, as a canary."
-    yield f"The worst case has every answer use all {forecast.writer.max_output_tokens:,} tokens of max_output_tokens."
+    if longest := forecast.writer.max_output_tokens:
+        yield f"The worst case has every answer use all {longest:,} tokens of max_output_tokens."
     yield f"Prices are today's {options.tier} rates, with no second attempt or fallback."
+    if surcharge := parse_model(options.model).host.regional_percent - 100:
+        yield f"They are those of the global endpoint. In any other location the run counts {surcharge}% more."
     if options.shared_budget:
         yield "The waves leave out shared_budget, whose room is known only when the run starts."
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from datetime import timedelta
 from difflib import get_close_matches
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
     AwareDatetime,
@@ -14,13 +14,24 @@ from pydantic import (
     ValidationError,
     ValidationInfo,
     field_validator,
+    model_validator,
 )
 
 from deuz_airflow.core.billing.limits import SharedBudget
 from deuz_airflow.core.errors import BatchError
 from deuz_airflow.core.providers.hosts import parse_model
-from deuz_airflow.core.types.requests import RequestSettings
+from deuz_airflow.core.types.requests import Embedding, RequestSettings, TaskType
 from deuz_airflow.table.addresses import paths_of
+
+if TYPE_CHECKING:
+    from deuz_airflow.core.providers.capabilities import Capabilities
+
+NOT_FOR_EMBEDDINGS = (
+    *(name for name in RequestSettings.model_fields if name != "provider_options"),
+    *("output_schema", "instructions", "retry_on", "attachments", "attachments_root"),
+    *("group_by", "order_by", "max_group_tokens", "merge_prompt"),
+)
+_EMBED = "Give each row's text a vector in place of an answer, as `embed_table` does."
 
 Caching = bool | Literal["auto", "short", "long"]
 Canary = Literal["auto", False] | Annotated[int, Field(ge=1)]
@@ -54,6 +65,11 @@ class StoredOptions(RequestSettings, _Checked):
     # What is not stored reads as its default, and a run that stored neither of these had them off.
     prompt_caching: Caching = False  # type: ignore[assignment]
     canary: Canary = False
+    embed: bool = Field(False, description=_EMBED)
+    dimensions: int | None = Field(
+        None, ge=1, le=65_536, description="The size of an embedding. The model's by default."
+    )
+    task_type: TaskType | None = Field(None, description="What embeddings are for, where the model asks.")
     limit: int | None = Field(None, ge=1, description="Run only the first N rows, as a preview.")
     sample: int | None = Field(None, ge=1, description="Run only N rows drawn from the whole table, as a preview.")
     keep: list[str] | None = Field(None, description="The input columns to carry over. All of them by default.")
@@ -109,6 +125,11 @@ class StoredOptions(RequestSettings, _Checked):
             raise ValueError("give `limit` for the first rows or `sample` for rows from the whole table, not both")
         return sample
 
+    @field_validator("task_type", mode="before")
+    @classmethod
+    def _in_any_case(cls, value: object) -> object:
+        return value.upper() if isinstance(value, str) else value
+
     @field_validator("canary", mode="before")
     @classmethod
     def _as_switch(cls, value: object) -> object:
@@ -134,6 +155,16 @@ class StoredOptions(RequestSettings, _Checked):
         return value
 
     @property
+    def embedding(self) -> Embedding | None:
+        return Embedding(self.dimensions, self.task_type) if self.embed else None
+
+    @property
+    def can(self) -> "Capabilities":
+        from deuz_airflow.core.providers.capabilities import capabilities_of
+
+        return capabilities_of(parse_model(self.model, self.embed), self.capabilities)
+
+    @property
     def preview_rows(self) -> int | None:
         return self.limit or self.sample
 
@@ -148,11 +179,12 @@ class StoredOptions(RequestSettings, _Checked):
 
 
 class LiveOptions(_Checked):
-    """The options that can hold code or secrets. Each process that works on a run must be given them."""
+    """The options that hold code or secrets, or say what an answer is. Each process on a run must be given them."""
 
     output_schema: type[BaseModel] | dict[str, Any] | None = Field(
         None, description="A pydantic model or a JSON Schema. Its fields become typed columns."
     )
+    embed: bool = Field(False, description=_EMBED)
     prices: Any = Field(None, description="Your own rates, or the path of a rates file, ahead of the bundled ones.")
     shared_budget: InstanceOf[SharedBudget] | None = Field(None, description="Caps that several runs share.")
 
@@ -162,6 +194,10 @@ class TableOptions(StoredOptions, LiveOptions):
 
     source: Any = Field(repr=False, description="The table to send.")
     output_path: Any = Field(description="The Parquet file to write.")
+    staging_path: Any = Field(
+        None,
+        description="Your bucket's folder for the files of Bedrock or Vertex AI. By default beside the state.",
+    )
     encoding: str | None = Field(None, description="The encoding of a text source. UTF-8 by default.")
     delimiter: str | None = Field(None, description="The character between a CSV file's cells. Detected by default.")
     header_row: int | None = Field(
@@ -243,10 +279,34 @@ class TableOptions(StoredOptions, LiveOptions):
     def _needs_attachments(cls, value: object, info: ValidationInfo) -> object:
         if value is not None and not info.data.get("attachments", True):
             raise ValueError("it needs `attachments`, which names the column of paths")
+        return value
+
+    @field_validator("attachments_root", "staging_path")
+    @classmethod
+    def _is_one_folder(cls, value: object) -> object:
         if value is not None and len(paths_of(value)) != 1:
             raise ValueError("give one folder")
         return None if value is None else paths_of(value)[0]
 
+    @model_validator(mode="after")
+    def _suits_its_kind_of_answer(self) -> Self:
+        if not self.embed:
+            if self.dimensions or self.task_type:
+                raise BatchError("`dimensions` and `task_type` are for embeddings. Remove them, or give embed=True.")
+            return self
+        fields = type(self).model_fields
+        given = [n for n in NOT_FOR_EMBEDDINGS if getattr(self, n) != fields[n].get_default(call_default_factory=True)]
+        if given:
+            raise BatchError(f"Embeddings take no {', '.join(f'`{name}`' for name in given)}. Remove that.")
+        if self.on_change == "keep":
+            raise BatchError("on_change=keep would mix vectors that can't be compared. Choose redo or fail.")
+        return self if parse_model(self.model, True).host.has_batches else self.model_copy(update={"tier": "standard"})
+
     def stored(self) -> str:
         kept = StoredOptions.model_construct(**{name: getattr(self, name) for name in StoredOptions.model_fields})
         return kept.model_dump_json(exclude_defaults=True)
+
+
+def too_few_for_a_batch(options: StoredOptions) -> str:
+    least = options.can.least_batch_requests
+    return f"directly, at the standard price, since a batch for {options.model} must have {least:,} or more"

@@ -23,6 +23,7 @@ def run_table(
     api_key: str | None = None,
     base_url: str | None = None,
     headers: Mapping[str, str] | None = None,
+    cloud: Mapping[str, Any] | None = None,
     on_progress: Callable[[Progress], None] | None = None,
     transport: Any = None,
     clock: Clock = WALL_CLOCK,
@@ -33,7 +34,13 @@ def run_table(
     `options` are those of `TableOptions`. If the call is interrupted, its batches go on, and the same call resumes.
     """
     checked = TableOptions.check({"source": source, "output_path": output_path, **options})
-    return run_to_end(checked, Environment(api_key, base_url, headers, transport, clock), on_progress)
+    return run_to_end(checked, Environment(api_key, base_url, headers, transport, clock, cloud=cloud), on_progress)
+
+
+def embed_table(source: Any, output_path: PathArgument, **options: Any) -> RunSummary:
+    """`run_table` for embeddings: each row's prompt gives a vector of unit length, in the column `embedding`."""
+    options["embed"] = True
+    return run_table(source, output_path, **options)
 
 
 def run_to_end(

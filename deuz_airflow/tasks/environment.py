@@ -34,8 +34,8 @@ class AirflowEnvironment(Environment):
             self.context = ChainMap[str, Any](cast(dict[str, Any], context), dag.user_defined_macros or {})
             self.search_path = [dag.folder, *(dag.template_searchpath or ())]
 
-    def connect(self, model: str, prices: Any = None) -> Gateway:
-        return self._hook.get_gateway(model, prices=prices)
+    def connect(self, model: str, **settings: Any) -> Gateway:
+        return self._hook.get_gateway(model, **settings)
 
     def locate(self, path: Any) -> Location:
         """Also takes `s3://conn_id@bucket/key`. The location's URL keeps the connection id."""

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from pydantic import BaseModel
 
@@ -13,7 +13,7 @@ from deuz_airflow.tasks.sources import Query, Sealed, is_local_path, is_referenc
 
 F = TypeVar("F", bound=Callable[..., None])
 
-PATHS = ("source", "output_path", "reuse_from", "prompt_file", "attachments_root")
+PATHS = ("source", "output_path", "reuse_from", "prompt_file", "attachments_root", "staging_path")
 TEMPLATED = (
     *PATHS,
     "model",
@@ -29,6 +29,8 @@ TEMPLATED = (
 )
 
 _PROMPTS = ("prompt", "instructions", "merge_prompt")
+_ATTRIBUTES = {"task_type": "embedding_task_type"}
+"""Airflow has this name for an operator's class."""
 _STAND_INS = {"model": "openai:any", "source": None, "output_path": None}
 _AIRFLOW_ARGUMENTS = inspect.signature(BaseOperator.__init__).parameters
 
@@ -76,14 +78,16 @@ def _holds_reference(value: object) -> bool:
 
 
 class TableOperator(BaseOperator):
-    """Holds each of `TableOptions` as an attribute of the same name."""
+    """Holds each of `TableOptions` as an attribute, of the same name unless Airflow has taken that."""
 
     template_fields: Sequence[str] = (*TEMPLATED, "deuz_conn_id")
     # Airflow keeps the arguments as they were given too, and a source such as a data set may not be copied.
     shallow_copy_attrs: Sequence[str] = ("prompt", "prices", "_BaseOperator__init_kwargs")
+    fixed_options: ClassVar[Mapping[str, Any]] = {}
 
     @takes_options(TableOptions)
     def __init__(self, *, deuz_conn_id: str = "deuz_default", multiple_outputs: bool = True, **kwargs: Any) -> None:
+        kwargs |= self.fixed_options
         check_at_parse(kwargs)
         given = {name: kwargs.pop(name) for name in TableOptions.model_fields if name in kwargs}
         super().__init__(multiple_outputs=multiple_outputs, **kwargs)
@@ -91,16 +95,13 @@ class TableOperator(BaseOperator):
         for name in TableOptions.model_fields:
             value = given[name] if name in given else _default(TableOptions, name)
             # Airflow would leave the braces in a Path as they are.
-            setattr(
-                self,
-                name,
-                str(value) if is_local_path(value) else value,
-            )
+            setattr(self, _ATTRIBUTES.get(name, name), str(value) if is_local_path(value) else value)
 
     @classmethod
     def partial(cls, **kwargs: Any) -> Any:
         """Airflow stores these arguments whole, and builds the operator only when a mapped instance runs."""
-        check_at_parse({name: value for name, value in kwargs.items() if name in TableOptions.model_fields})
+        options = {name: value for name, value in kwargs.items() if name in TableOptions.model_fields}
+        check_at_parse({**options, **cls.fixed_options})
         if "source" in kwargs:
             kwargs["source"] = sealed(kwargs["source"])
         return super().partial(**kwargs)
@@ -124,7 +125,7 @@ class TableOperator(BaseOperator):
 
     def table_options(self, context: Context) -> TableOptions:
         """The options, once Airflow has rendered them."""
-        given = {name: getattr(self, name) for name in TableOptions.model_fields}
+        given = {name: getattr(self, _ATTRIBUTES.get(name, name)) for name in TableOptions.model_fields}
         for name in TEMPLATED:
             if isinstance(given[name], str) and given[name] == "None":  # how Jinja renders an unset parameter
                 given[name] = None

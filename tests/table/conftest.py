@@ -1,3 +1,6 @@
+from contextlib import nullcontext
+from types import SimpleNamespace
+
 import pyarrow.parquet as pq
 import pytest
 
@@ -7,15 +10,19 @@ from deuz_airflow.table.options import TableOptions
 from deuz_airflow.table.run import run_to_end
 from deuz_airflow.testing import ManualClock, Simulator
 from tests.support.answering import bench  # noqa: F401
+from tests.support.buckets import buckets_for, staging_for
 from tests.support.watched_store import watch_store
 
 OPENAI, CHAT = "openai:gpt-6-luna", "openai-chat:gpt-6-luna"
 ANTHROPIC, GEMINI = "anthropic:claude-haiku-5-5", "gemini:gemini-3.8-flash"
 GROQ, MISTRAL = "groq:openai/gpt-oss-120b", "mistral:mistral-small-latest"
+BEDROCK, CONVERSE = "bedrock:us.anthropic.claude-haiku-5-5", "bedrock:amazon.nova-lite-v1:0"
+VERTEX, VERTEX_CLAUDE = "vertex:gemini-3.8-flash", "vertex:claude-haiku-5-5"
 PROTOCOLS = [OPENAI, CHAT, ANTHROPIC, GEMINI, MISTRAL]
+IN_CLOUDS = [BEDROCK, CONVERSE, VERTEX, VERTEX_CLAUDE]
 WATCHED = "watched://lake/labels.parquet"
 on_each_protocol = pytest.mark.parametrize("model", PROTOCOLS)
-on_each_provider = pytest.mark.parametrize("model", [OPENAI, ANTHROPIC, GEMINI, GROQ, MISTRAL])
+on_each_provider = pytest.mark.parametrize("model", [OPENAI, ANTHROPIC, GEMINI, GROQ, MISTRAL, BEDROCK, VERTEX])
 on_the_big_three = pytest.mark.parametrize("model", [OPENAI, ANTHROPIC, GEMINI])
 
 GUIDE = "".join(
@@ -49,9 +56,16 @@ class Job:
         self.sim, self.clock, self.model = sim, sim.clock, model
         self.output = folder / "labels.parquet"
         self.state = folder / "_deuz" / "labels"
+        self.cloud = {"location": "us-east5"} if model == VERTEX_CLAUDE else None
+
+    def on_bucket_call(self, operation, path, stage):
+        """So that a test can stop a run at an upload or a download, wherever the host has its files."""
+        if self.sim.on_call and operation in ("write", "read"):
+            self.sim.on_call(SimpleNamespace(operation="upload" if operation == "write" else "download"), stage)
 
     def options(self, **options):
         defaults = {"model": self.model, "prompt": "{{ row.text }}", "api_key": self.sim.api_key}
+        defaults |= staging_for(self.model) | {"cloud": self.cloud}
         return (
             defaults
             | {"base_url": self.sim.base_url(self.model), "clock": self.clock, "output_path": self.output}
@@ -66,7 +80,7 @@ class Job:
         given = {"source": source, "output_path": self.output, "model": self.model, "prompt": "{{ row.text }}"}
         url = self.sim.base_url(self.model)
         environment = Environment(self.sim.api_key, url, transport=self.sim.transport, clock=self.clock)
-        return run_to_end(TableOptions.check(given | options), environment, on_progress, claim)
+        return run_to_end(TableOptions.check(given | staging_for(self.model) | options), environment, on_progress, claim)
 
     def kill(self, operation, stage, source, *, after_calls=0, **options):
         """Run until the given HTTP call, and die there. In-process, so that the hook's exception reaches the run."""
@@ -125,4 +139,6 @@ def sim():
 
 @pytest.fixture
 def job(sim, tmp_path, model):
-    return Job(sim, tmp_path, model)
+    made, sim.least_records = Job(sim, tmp_path, model), 1
+    with buckets_for(sim, made.on_bucket_call) if staging_for(model) else nullcontext() as made.staged:
+        yield made

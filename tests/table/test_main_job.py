@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from deuz_airflow import BatchError, estimate_table
 from deuz_airflow.testing import Answer
-from tests.table.conftest import GEMINI, GROQ, OPENAI, PROTOCOLS, tickets
+from tests.table.conftest import GEMINI, GROQ, IN_CLOUDS, OPENAI, PROTOCOLS, tickets
 
 
 class Ticket(BaseModel):
@@ -22,7 +22,7 @@ def classify(request):
     return {"label": "bug", "number": int(request.prompt.split()[-1])}
 
 
-@pytest.mark.parametrize("model", [*PROTOCOLS, GROQ])
+@pytest.mark.parametrize("model", [*PROTOCOLS, GROQ, *IN_CLOUDS])
 def test_a_table_comes_back_whole_and_in_order_with_its_own_answers_and_the_bill(job):
     job.sim.answer = classify
     summary = job.run(tickets(250), output_schema=Ticket, batch_size=100)

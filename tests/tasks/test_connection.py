@@ -15,8 +15,9 @@ from tests.tasks.jobs import MODEL
 def test_the_provider_registers_its_connection_and_its_form():
     manager = ProvidersManager()
     assert isinstance(Connection(conn_id="any", conn_type="deuz").get_hook(), DeuzHook)
+    names = ("provider", "headers", "cloud_conn_id", "region", "batch_role_arn", "project", "location")
     fields = {name for name in manager.connection_form_widgets if name.startswith("extra__deuz__")}
-    assert fields == ({"extra__deuz__provider", "extra__deuz__headers"} if VERSION >= (3, 2) else set())
+    assert fields == ({f"extra__deuz__{name}" for name in names} if VERSION >= (3, 2) else set())
     if VERSION[0] == 2 or VERSION >= (3, 2):  # Between them, only with the FAB provider.
         assert manager.field_behaviours["deuz"]["relabeling"]["password"] == "API key"
 

@@ -146,13 +146,15 @@ class _FunctionRates(Rates):
         return pico
 
 
-def rates_for(model: str, tier: Tier, at: float, prices: Prices | None = None, *, bundled: bool = True) -> Rates | None:
+def rates_for(
+    model: str, tier: Tier, at: float, prices: Prices | None = None, *, bundled: bool = True, regional: bool = False
+) -> Rates | None:
     """The rates in force at Unix time `at`, or None where neither `prices` nor the bundled data has that tier."""
     if tier not in get_args(Tier):
         raise BatchError(f"There is no tier {tier!r}. Use 'batch' or 'standard'.")
     day = int(at // _DAY_SECONDS)
     if isinstance(prices, str | PathLike):
-        if listed := _listed_rates(read_rates_file(prices), model, tier, day):
+        if listed := _listed_rates(read_rates_file(prices), model, tier, day, regional):
             return listed
     elif callable(prices):
         rates = _FunctionRates(prices, model, tier)
@@ -160,7 +162,7 @@ def rates_for(model: str, tier: Tier, at: float, prices: Prices | None = None, *
             return rates
     elif prices is not None and (own := getattr(price_table(prices).get(model), tier, None)):
         return _TokenRates([_step(Row(tier, **own.model_dump()))])
-    return _listed_rates(bundled_rates_file(), model, tier, day) if bundled else None
+    return _listed_rates(bundled_rates_file(), model, tier, day, regional) if bundled else None
 
 
 def price_usage(
@@ -202,7 +204,7 @@ def _step(row: Row, share: Decimal = Decimal(1), long_write_factor: int | None =
 
 
 @lru_cache(maxsize=256)
-def _listed_rates(file: RatesFile, model: str, tier: Tier, day: int) -> Rates | None:
+def _listed_rates(file: RatesFile, model: str, tier: Tier, day: int, regional: bool) -> Rates | None:
     ref = parse_model(model)
     host, when = ref.host, date(1970, 1, 1) + timedelta(day)
     listed = file.find(host.price_list, ref.listed_name) if host.price_list else None
@@ -212,4 +214,5 @@ def _listed_rates(file: RatesFile, model: str, tier: Tier, day: int) -> Rates | 
     if not rows and tier == "batch" and host.batch_discount_percent is not None:
         rows, share = listed.rows("standard", when), Decimal(100 - host.batch_discount_percent) / 100
         rows = rows if host.batch_cache_discount else [structs.replace(row, cached_input=None) for row in rows]
+    share *= Decimal(host.regional_percent) / 100 if regional else 1
     return _TokenRates([_step(row, share, host.long_cache_write_factor) for row in rows]) if rows else None

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 import httpx
 
 from deuz_airflow.core.billing.budget import Budget
-from deuz_airflow.core.billing.prices import Prices, rates_for
+from deuz_airflow.core.billing.prices import Prices
 from deuz_airflow.core.billing.records import ZERO, Amount
 from deuz_airflow.core.client.draft import Draft
 from deuz_airflow.core.client.job_store import JobStore
@@ -21,13 +21,14 @@ from deuz_airflow.core.client.results import ResultMaker, Schemas, schemas_by_po
 from deuz_airflow.core.clock import WALL_CLOCK, Clock
 from deuz_airflow.core.errors import BatchError, BudgetError
 from deuz_airflow.core.providers.capabilities import Capabilities
-from deuz_airflow.core.providers.hosts import HOUR
+from deuz_airflow.core.providers.host import HOUR
 from deuz_airflow.core.schemas.output import OutputSchema
 from deuz_airflow.core.types.batches import BatchStatus, new_token
 from deuz_airflow.core.types.replies import STRAY
 from deuz_airflow.core.types.requests import BatchRequest, Content
 from deuz_airflow.core.wire.gateway import Gateway
 from deuz_airflow.core.wire.spool import Spool
+from deuz_airflow.core.wire.staging import locate_beside
 from deuz_airflow.core.wire.watch import Watched
 
 log = logging.getLogger(__name__)
@@ -50,6 +51,7 @@ class BatchClient:
 
     The key and base URL default to the variables that the vendor's SDK reads. `store` records every accepted job.
     `hold_for` is how long a budget expects a batch to stay open: by default the provider's window and an hour.
+    Bedrock and Vertex AI need a `staging_path` in your bucket, and take their region and the like in `cloud`.
     """
 
     def __init__(
@@ -59,6 +61,8 @@ class BatchClient:
         api_key: str | None = None,
         base_url: str | None = None,
         headers: Mapping[str, str] | None = None,
+        cloud: Mapping[str, Any] | None = None,
+        staging_path: Any = None,
         transport: httpx.BaseTransport | httpx.AsyncBaseTransport | None = None,
         capabilities: Capabilities | Mapping[str, Any] | None = None,
         prices: Prices | None = None,
@@ -74,12 +78,11 @@ class BatchClient:
         self.budget = budget
         self.store = store
         self._capabilities = capabilities
-        self._prices = prices
         self._clock = clock
         self._token_source = token_source
-        self._gateway = Gateway(
-            model, api_key=api_key, base_url=base_url, headers=headers, transport=transport, prices=prices, clock=clock
-        )
+        account: dict[str, Any] = {"api_key": api_key, "base_url": base_url, "headers": headers, "cloud": cloud}
+        locate, self._staging_root = locate_beside(staging_path), staging_path and str(staging_path).rstrip("/")
+        self._gateway = Gateway(model, **account, transport=transport, prices=prices, clock=clock, locate=locate)
         self._hold_for = hold_for or timedelta(seconds=self._gateway.model.host.window_seconds + HOUR)
         self._unsent: dict[str, Spool] = {}
         self._asked: dict[str, _Asked] = {}
@@ -108,8 +111,9 @@ class BatchClient:
     def prepare(self, requests: Iterable[BatchRequest], display_name: str | None = None) -> BatchIntent:
         """Check and encode the requests. Nothing is sent or reserved yet."""
         model, budget, token = self._gateway.model, self.budget, self._token_source()
+        self._gateway.check_batches(self._staging_root)
         draft = Draft(model, requests, self._capabilities)
-        rates = rates_for(self.model, "batch", self._clock.now(), self._prices)
+        rates = self._gateway.rates("batch", self._clock.now())
         unpriced = budget.require_price(self.model, rates) if budget else None
         with ExitStack() as on_failure:
             spool = on_failure.enter_context(closing(Spool(self.model)))
@@ -154,7 +158,7 @@ class BatchClient:
                 if sent_at - intent.prepared_at > _SEND_WITHIN:
                     raise BatchError("This intent was prepared over an hour ago. Prepare the requests again.")
                 self._reserve(intent, sent_at)
-                upload_id = self._gateway.upload(spool, intent.token)
+                upload_id = self._gateway.upload(spool, intent.token, self._staging_root)
             except BaseException as error:
                 self._undo(intent, error)
                 raise
@@ -166,6 +170,7 @@ class BatchClient:
                     error.add_note("Pass this error's `intent` to BatchClient.find before you submit again.")
                 else:
                     self._undo(intent, error)
+                    self._unstage([upload_id])
                 raise
         return self._record(self._job(intent, status, sent_at))
 
@@ -275,6 +280,16 @@ class BatchClient:
         if self.store is not None and (recorded := self.store.get(job.id)) and not recorded.closed_at:
             self.store.put(recorded.model_copy(update={"closed_at": self._now()}))
         self._asked.pop(job.token, None)
+        self._unstage(status.result_refs)
+
+    def _unstage(self, folders: Iterable[str | None]) -> None:
+        """Results stay, so that they can be read again."""
+        if staging := self._gateway.staging:
+            for folder in filter(None, folders):
+                try:
+                    staging.remove(folder, keep_results=True)
+                except BatchError as error:
+                    log.warning("The staged requests were not removed: %s", error)
 
     def _reserve(self, intent: BatchIntent, now: datetime) -> None:
         if self.budget:

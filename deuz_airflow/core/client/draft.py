@@ -9,7 +9,7 @@ from typing import Any
 from deuz_airflow.core.billing.prices import Rates
 from deuz_airflow.core.errors import BatchError
 from deuz_airflow.core.money import to_pico
-from deuz_airflow.core.providers.capabilities import Capabilities
+from deuz_airflow.core.providers.capabilities import Capabilities, capabilities_of
 from deuz_airflow.core.providers.hosts import ModelRef
 from deuz_airflow.core.schemas.output import OutputSchema
 from deuz_airflow.core.schemas.verdicts import mentions_nul
@@ -50,11 +50,22 @@ class Draft:
         self._requests = _counted(model, requests)
         self._writers: dict[object, RequestWriter] = {}
         self._schema_cache = SchemaCache()
+        self._check_shape()
         self.contents: list[Content] = [request.checked_content() for request in self._requests]
         self.ids = _distinct_ids(self._requests)
         self.schemas: list[OutputSchema | None] = []
         self.hold_pico: list[int] = []
         self.hold_tokens: list[int] = []
+
+    def _check_shape(self) -> None:
+        host, least = self._model.host, capabilities_of(self._model, self._capabilities).least_batch_requests
+        if len(self._requests) < least:
+            raise BatchError(
+                f"{host.title} fails a batch of fewer than {least:,} requests, and this has {len(self._requests):,}. "
+                "Submit more at once, or use run_table, which sends a few directly."
+            )
+        if host.one_schema_a_batch and len({repr(request.output_schema) for request in self._requests}) > 1:
+            raise BatchError(f"{host.title} mixes up different schemas in one batch. Submit a batch for each schema.")
 
     @property
     def warnings(self) -> list[str]:

@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from deuz_airflow.core.providers.base import BatchApi, Call, Download, Framing, Payload, Wire, segment
+from deuz_airflow.core.providers.base import ID, BatchApi, Call, Download, Framing, Payload, Wire, segment
 from deuz_airflow.core.providers.codec import unix_seconds
 from deuz_airflow.core.providers.hosts import ModelRef
 from deuz_airflow.core.types.batches import BatchStatus, Counts, State
@@ -61,7 +61,7 @@ class AnthropicBatches(BatchApi):
 
     @staticmethod
     def framing(model: ModelRef) -> Framing:
-        return Framing(b'{"custom_id":"', b'","params":', b'{"requests":[', b"]}")
+        return Framing(b'{"custom_id":"%b","params":' % ID, b'{"requests":[', b"]}")
 
     def create(self, payload: Payload, token: str, upload_id: str | None, display_name: str | None) -> Call:
         return Call("POST", f"{self.url}/{self.path}", content=payload)

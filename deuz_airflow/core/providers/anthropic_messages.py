@@ -55,6 +55,13 @@ def write(recipe: Recipe, instructions: str | None, turns: list[Message]) -> Jso
     )
 
 
+def write_for_cloud(version: str, recipe: Recipe, instructions: str | None, turns: list[Message]) -> Json:
+    """A cloud takes the API's version in the body, and the model elsewhere."""
+    body = write(recipe, instructions, turns)
+    del body["model"]
+    return {"anthropic_version": version, **body}
+
+
 def _system(recipe: Recipe, instructions: str) -> str | list[Json]:
     return [_part(MarkedText(text=instructions, cache=recipe.cache))] if recipe.cache else instructions
 

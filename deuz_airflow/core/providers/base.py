@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from base64 import b64encode
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import IO, Any, ClassVar, Literal, NamedTuple, TypeVar
 from urllib.parse import quote
@@ -16,12 +16,23 @@ from deuz_airflow.core.providers.hosts import ModelRef
 from deuz_airflow.core.providers.listing import Listing, read_entries
 from deuz_airflow.core.types.batches import BatchStatus
 from deuz_airflow.core.types.replies import Reply, Usage
-from deuz_airflow.core.types.requests import CacheWrite, ImagePart, Message, Part, PdfPart, RequestSettings, TextPart
+from deuz_airflow.core.types.requests import (
+    CacheWrite,
+    Embedding,
+    ImagePart,
+    Message,
+    Part,
+    PdfPart,
+    RequestSettings,
+    TextPart,
+)
 
 T = TypeVar("T")
 Json = dict[str, Any]
 
 BLOCK_BYTES = 1 << 20
+ID = b"\0"
+"""Stands for a request's id in its line. No text can pass for it, since JSON escapes that byte."""
 
 
 class Wire(msgspec.Struct, gc=False):
@@ -66,6 +77,9 @@ class Recipe:
     """Ask for a JSON object without giving the provider a schema to enforce."""
     cache: CacheWrite
     options: Json
+    direct: bool
+    """The requests never go in a batch."""
+    embedding: Embedding | None
 
 
 class MarkedText(TextPart):
@@ -76,6 +90,15 @@ class MarkedText(TextPart):
 
 Write = Callable[[Recipe, str | None, list[Message]], Json]
 """Builds a request's body from the recipe, the instructions and the turns."""
+
+
+class Packing(NamedTuple):
+    """How one direct call asks for the embeddings of several texts."""
+
+    join: Callable[[Sequence[bytes]], bytes]
+    """From the requests' bodies to the call's."""
+    vectors: Callable[[Any], list[str]]
+    """From its decoded reply, in the order of the requests."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +116,8 @@ class Protocol:
     read_line: Callable[[Any], Reply]
     body_in_line: tuple[str, ...]
     """The keys that lead from a result line to its body."""
+    ids_in_line: tuple[tuple[str, ...], ...] = (("custom_id",),)
+    """The same for each place where its id may be."""
     usage: type[Metered]
     usage_key: str = "usage"
     takes_cache_marks: Callable[[Capabilities], bool] = lambda _: False
@@ -100,6 +125,9 @@ class Protocol:
     """The worst that a request can be charged for writing a prompt cache, which its hold has to cover."""
     option_names: Callable[[Json], Iterable[str]] = list
     """The settings that `provider_options` names, at any depth. It may refuse those that the API lacks."""
+    batch_schema: Callable[[Json], Json | None] = lambda schema: schema
+    """The dialect's schema as a batch takes it, or None where it takes none like that."""
+    packing: Packing | None = None
     stop_sequences: bool = True
     long_cache: bool = True
     least_output_tokens: int = 1
@@ -159,10 +187,23 @@ class Download(NamedTuple):
 class Framing(NamedTuple):
     """How lines are wrapped and joined. Without an `opening` they are JSONL; with one, items of a JSON array."""
 
-    before_id: bytes
     before_body: bytes
+    """It has `ID` in it."""
     opening: bytes = b""
     closing: bytes = b""
+    position: bytes = b"%d"
+    """How an id ends."""
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a host's API is, and in a cloud, under what."""
+
+    url: str
+    direct_url: str
+    project: str = ""
+    location: str = ""
+    batch_role_arn: str = ""
 
 
 class _Paging(Wire):
@@ -192,10 +233,18 @@ class BatchApi(ABC):
     """False where it is not known that a request which failed gets a line."""
     bills_unreturned: ClassVar[bool] = False
     """A batch that stops early may charge for requests whose results it does not return."""
+    idempotent: ClassVar[bool] = False
+    """A create call that is repeated soon makes no second batch."""
 
-    def __init__(self, model: ModelRef, url: str) -> None:
+    def __init__(self, model: ModelRef, place: Place) -> None:
         self.model = model
-        self.url = url
+        self.place = place
+        self.url = place.url
+
+    @staticmethod
+    def id_start(token: str) -> str:
+        """What comes before the position in each request's id."""
+        return f"{token}-"
 
     @staticmethod
     @abstractmethod
@@ -230,9 +279,9 @@ class BatchApi(ABC):
     def cancel(self, batch_id: str) -> Call:
         return Call("POST", f"{self.url}/{self.path}/{segment(batch_id)}/cancel")
 
-    @abstractmethod
     def download(self, ref: str) -> Download:
-        """How to fetch one of a status's `result_refs`."""
+        """How to fetch one of a status's `result_refs` from the host."""
+        raise NotImplementedError
 
     def models(self) -> Call:
         return Call("GET", f"{self.url}/models")
@@ -249,6 +298,33 @@ class FileBatchApi(BatchApi):
 
     @abstractmethod
     def delete_upload(self, upload_id: str) -> Call: ...
+
+
+class StagingBatchApi(BatchApi):
+    """A batch API that reads and writes files in the user's bucket, in one folder for each batch.
+
+    `create` is given that folder's URI as its `upload_id`, and an ended batch has it as its one `result_refs`.
+    """
+
+    INPUT, RESULTS = "/requests.jsonl", "/results/"
+    name_pattern: ClassVar[str] = r"[^][*?#]+"
+    """What it takes between two slashes of a path."""
+
+    @abstractmethod
+    def check(self) -> None:
+        """Refuse settings under which no batch can be made."""
+
+    @classmethod
+    def refs(cls, results_uri: str) -> tuple[str, ...]:
+        return (results_uri.rstrip("/").removesuffix(cls.RESULTS.rstrip("/")),) if results_uri else ()
+
+    @abstractmethod
+    def result_files(self, batch: BatchStatus, paths: list[str]) -> list[str]:
+        """Which of the files in the results folder to read, and in what order."""
+
+    def models(self) -> Call:
+        """A free call that needs no further permission."""
+        return self.listing(1, None)
 
 
 def present(**fields: Any) -> Json:

@@ -47,6 +47,14 @@ class Capabilities(BaseModel):
     least_image_tokens: int = Field(default=5_000, ge=0)
     most_image_tokens: int = Field(default=36_000, ge=0)
     """An image is held by its size within these bounds, and at the upper one where its size is unknown."""
+    least_batch_requests: int = Field(default=1, ge=1)
+    """The host fails a batch of fewer."""
+    dimensions: int | None = Field(default=None, ge=1)
+    """Of an embedding, unless fewer are asked for."""
+    task_type: Literal["field", "in-text"] | None = None
+    """How an embedding model is told its task, if at all."""
+    cuts_long_text: bool = False
+    """An embedding's text may be cut to the context with no error, so one that may not fit is not sent."""
 
 
 _LOW_TO_HIGH = ("low", "medium", "high")
@@ -130,6 +138,14 @@ _CONTEXT_TOKENS = {
     r"mistral-(large-2512|medium-3-5|small-2603)|ministral-(8|14)b-2512": 262_144,
     r"mistral-(large-4|5-flash|5-nano)": 1_048_576,
 }
+_EMBEDDERS: dict[str, Mapping[str, Any]] = {
+    r"text-embedding-3-large": {"context_tokens": 8192, "dimensions": 3072},
+    r"text-embedding-(3-small|ada-002)|codestral-embed": {"context_tokens": 8192, "dimensions": 1536},
+    r"mistral-embed": {"context_tokens": 8192, "dimensions": 1024},
+    r"titan-embed-text": {"context_tokens": 8192},
+    r"gemini-embedding-001": {"context_tokens": 2048, "dimensions": 3072, "task_type": "field"},
+    r"gemini-embedding-2": {"context_tokens": 8192, "dimensions": 3072, "task_type": "in-text"},
+}
 _CHAT_TOOLS_WITHOUT_REASONING = re.compile(r"gpt-(5\.[4-6]|6)")
 
 
@@ -142,7 +158,8 @@ def capabilities_of(model: ModelRef, override: Capabilities | Mapping[str, Any] 
 @lru_cache(maxsize=256)
 def _as_served(model: ModelRef) -> Capabilities:
     row = _first_match(_FAMILIES, model) or {}
-    can = Capabilities.model_validate({**row, "context_tokens": _first_match(_CONTEXT_TOKENS, model)})
+    fields = {**row, "context_tokens": _first_match(_CONTEXT_TOKENS, model)}
+    can = Capabilities.model_validate((_first_match(_EMBEDDERS, model) or {}) if model.embeds else fields)
     return can.model_copy(update=dict(_host_rules(model, can, is_listed=bool(row))))
 
 
@@ -157,7 +174,12 @@ def _dotted(model: ModelRef) -> str:
 
 def _host_rules(model: ModelRef, can: Capabilities, *, is_listed: bool) -> Iterator[tuple[str, Any]]:
     provider = model.host.provider
-    if model.host.efforts:
+    yield "least_batch_requests", model.host.least_requests
+    yield "cuts_long_text", model.host.cuts_long_text
+    if model.host.protocol == "bedrock-converse":
+        # It has no field for an effort, and its batches take no tools.
+        yield from {"efforts": (), "forced_tool": False}.items()
+    elif model.host.efforts:
         yield "efforts", tuple(effort for effort in can.efforts if effort in model.host.efforts)
     elif provider == "openrouter":
         # It translates an effort and a cache mark for the models that spell them otherwise.

@@ -10,22 +10,29 @@ from deuz_airflow.core.providers.base import Call, Download, Framing, Payload, W
 from deuz_airflow.core.providers.codec import decode, encode, unix_seconds
 from deuz_airflow.core.providers.gemini_content import Camel
 from deuz_airflow.core.providers.hosts import HOSTS, ModelRef
-from deuz_airflow.core.providers.listing import Listing, read_entries
+from deuz_airflow.core.providers.listing import Listing, read_page
 from deuz_airflow.core.providers.outcomes import Fault
 from deuz_airflow.core.types.batches import BatchStatus, Counts, State
 
 _STATES: dict[str, State] = {
-    "UNSPECIFIED": "pending",
-    "PENDING": "pending",
+    **dict.fromkeys(("UNSPECIFIED", "QUEUED", "PENDING"), "pending"),
     "CANCELLING": "cancelling",
     "SUCCEEDED": "completed",
     "CANCELLED": "cancelled",
-    "EXPIRED": "expired",
+    **dict.fromkeys(("EXPIRED", "PARTIALLY_SUCCEEDED"), "expired"),
     "FAILED": "failed",
 }
-_GRPC_EXHAUSTED = 8
+GRPC_EXHAUSTED = 8
 _LONGEST_NAME = 64
 _JSONL = "application/jsonl"
+
+
+def state_of(state: str) -> State:
+    return _STATES.get(state.upper().rpartition("_STATE_")[2], "running")
+
+
+def job_name(token: str, display_name: str | None) -> str:
+    return f"{(display_name or 'deuz-batch')[:_LONGEST_NAME]}-{token}"
 
 
 class _Stats(Camel):
@@ -69,7 +76,7 @@ class _Operation(Wire):
     def normalized(self) -> BatchStatus:
         job, fault = self.metadata, self.error or Fault()
         created_at = unix_seconds(job.create_time)
-        state = _STATES.get(job.state.upper().rpartition("_STATE_")[2], "running")
+        state = state_of(job.state)
         ref = self.output.responses_file or (self.name if self.output.inlined_responses else None)
         return BatchStatus(
             id=self.name,
@@ -79,22 +86,11 @@ class _Operation(Wire):
             created_at=created_at,
             expires_at=created_at and created_at + HOSTS["gemini"].window_seconds,
             error=fault.text or None,
-            queue_full=state == "failed" and fault.code == _GRPC_EXHAUSTED and not (ref or fault.out_of_credit),
+            queue_full=state == "failed" and fault.code == GRPC_EXHAUSTED and not (ref or fault.out_of_credit),
             out_of_credit=fault.out_of_credit,
             label=job.display_name,
             result_refs=(ref,) if ref else (),
         )
-
-
-class _Listing(Camel):
-    operations: list[msgspec.Raw] = msgspec.field(default_factory=list)
-    next_page_token: str | None = None
-
-
-class _EmptyListing(_Listing, forbid_unknown_fields=True):
-    """Gemini leaves an empty list out, so any other JSON object, such as an error, would pass for one."""
-
-    unreachable: tuple[()] = ()
 
 
 class _File(Wire):
@@ -107,8 +103,6 @@ class _Uploaded(Wire):
 
 # Not strict, because Gemini writes its counts as strings.
 _OPERATION = msgspec.json.Decoder(_Operation, strict=False)
-_LISTING = msgspec.json.Decoder(_Listing)
-_EMPTY_LISTING = msgspec.json.Decoder(_EmptyListing)
 _UPLOADED = msgspec.json.Decoder(_Uploaded)
 
 
@@ -118,7 +112,7 @@ class GeminiBatches(base.FileBatchApi):
 
     @staticmethod
     def framing(model: ModelRef) -> Framing:
-        return Framing(b'{"key":"', b'","request":')
+        return Framing(b'{"key":"%b","request":' % base.ID)
 
     def upload(self, payload: Payload, token: str) -> base.Flow[str]:
         started = yield Call(
@@ -142,9 +136,10 @@ class GeminiBatches(base.FileBatchApi):
         return Call("DELETE", self._resource("files", upload_id))
 
     def create(self, payload: Payload, token: str, upload_id: str | None, display_name: str | None) -> Call:
-        name = f"{(display_name or 'deuz-batch')[:_LONGEST_NAME]}-{token}"
-        batch = {"displayName": name, "inputConfig": {"fileName": upload_id}}
-        return self.ask(":batchGenerateContent", encode({"batch": batch}))
+        batch = {"displayName": job_name(token, display_name), "inputConfig": {"fileName": upload_id}}
+        return self.ask(
+            ":asyncBatchEmbedContent" if self.model.embeds else ":batchGenerateContent", encode({"batch": batch})
+        )
 
     def ask(self, path: str, body: bytes) -> Call:
         return Call("POST", self._resource("models", self.model.name) + path, content=body)
@@ -156,11 +151,7 @@ class GeminiBatches(base.FileBatchApi):
         return Call("GET", f"{self.url}/batches", present(pageSize=size, pageToken=cursor))
 
     def read_listing(self, cursor: str | None, content: bytes) -> Listing:
-        page = decode(_LISTING, content)
-        if not page.operations:
-            page = decode(_EMPTY_LISTING, content)
-        batches, odd, _ = read_entries(page.operations, self.read_status)
-        return Listing(batches, odd, page.next_page_token or None)
+        return read_page(content, "operations", "nextPageToken", self.read_status)
 
     def cancel(self, batch_id: str) -> Call:
         return Call("POST", f"{self._resource('batches', batch_id)}:cancel")

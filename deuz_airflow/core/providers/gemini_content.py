@@ -1,15 +1,18 @@
 """Gemini's generateContent protocol, in the REST spelling."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
 from deuz_airflow.core.errors import BatchError
-from deuz_airflow.core.providers.base import Json, Metered, Protocol, Recipe, Wire, base64, present
+from deuz_airflow.core.providers.base import Json, Metered, Protocol, Recipe, Wire, Write, base64, present
 from deuz_airflow.core.providers.outcomes import Fault, answered, errored, not_run
 from deuz_airflow.core.types.replies import Reply, Status, Usage
 from deuz_airflow.core.types.requests import Message, Part, TextPart
+
+Body = TypeVar("Body")
 
 _BLOCKS = ("SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII")
 _IMAGE_BLOCKS = ("IMAGE_SAFETY", "IMAGE_PROHIBITED_CONTENT", "IMAGE_RECITATION")
@@ -26,8 +29,13 @@ _GRPC_CANCELLED = 1
 _HTTP_BY_GRPC = {3: 400, 5: 404, 7: 403, 8: 429, 9: 400, 11: 400, 16: 401}
 
 
-def write(recipe: Recipe, instructions: str | None, turns: list[Message]) -> Json:
-    settings, output = recipe.settings, recipe.output
+def write(
+    recipe: Recipe,
+    instructions: str | None,
+    turns: list[Message],
+    schema_keys: tuple[str, str] = ("responseJsonSchema", "parametersJsonSchema"),
+) -> Json:
+    settings, output, (for_answer, for_tool) = recipe.settings, recipe.output, schema_keys
     config = present(
         maxOutputTokens=settings.max_output_tokens,
         temperature=settings.temperature,
@@ -37,11 +45,11 @@ def write(recipe: Recipe, instructions: str | None, turns: list[Message]) -> Jso
     )
     tool: Json = {}
     if output and output.as_tool:
-        function = present(name=output.name, description=output.description, parametersJsonSchema=output.schema)
+        function = present(name=output.name, description=output.description, **{for_tool: output.schema})
         tool["tools"] = [{"functionDeclarations": [function]}]
         tool["toolConfig"] = {"functionCallingConfig": {"mode": "ANY", "allowedFunctionNames": [output.name]}}
     elif output or recipe.json_object:
-        config |= present(responseMimeType="application/json", responseJsonSchema=output and output.described)
+        config |= present(responseMimeType="application/json", **{for_answer: output and output.described})
     return present(
         systemInstruction={"parts": [{"text": instructions}]} if instructions else None,
         contents=[
@@ -109,7 +117,7 @@ class _Feedback(Camel):
     block_reason_message: str | None = None
 
 
-class _Usage(Metered, rename="camel"):
+class Tokens(Metered, rename="camel"):
     prompt_token_count: int = 0
     tool_use_prompt_token_count: int = 0
     cached_content_token_count: int = 0
@@ -128,17 +136,17 @@ class _Usage(Metered, rename="camel"):
 class _Body(Camel):
     candidates: list[_Candidate] | None = None
     prompt_feedback: _Feedback | None = None
-    usage_metadata: _Usage | None = None
+    usage_metadata: Tokens | None = None
 
 
 class _Metadata(Wire):
     key: Any = None
 
 
-class _Line(Wire):
+class _Line(Wire, Generic[Body]):
     custom_id: Any = msgspec.field(default=None, name="key")
     metadata: _Metadata | None = None
-    response: _Body | None = None
+    response: Body | None = None
     error: Fault | None = None
 
     def __post_init__(self) -> None:
@@ -165,26 +173,31 @@ def read_body(body: _Body) -> Reply:
     return answered(_STATUSES.get(reason, "invalid"), text, reason, usage, candidate.finish_message)
 
 
-def read_line(line: _Line) -> Reply:
-    if line.response is not None:
-        return read_body(line.response)
-    fault = line.error or Fault()
+def failure(fault: Fault) -> Reply:
+    """Google gives gRPC's code in some places, and HTTP's in others."""
     code = fault.implied_status
     if code == _GRPC_CANCELLED:
         return not_run("cancelled")
     return errored(_HTTP_BY_GRPC.get(code, code), fault)
 
 
-PROTOCOL = Protocol(
-    dialect="gemini",
-    path=":generateContent",
-    write=write,
-    body=msgspec.json.Decoder(_Body),
-    read_body=read_body,
-    line=msgspec.json.Decoder(_Line),
-    read_line=read_line,
-    body_in_line=("response",),
-    usage=_Usage,
-    usage_key="usageMetadata",
-    option_names=_option_names,
-)
+def protocol(path: str, write: Write, body: type[Body], read_body: Callable[[Body], Reply]) -> Protocol:
+    def read_line(line: _Line[Body]) -> Reply:
+        return failure(line.error or Fault()) if line.response is None else read_body(line.response)
+
+    return Protocol(
+        dialect="gemini",
+        path=path,
+        write=write,
+        body=msgspec.json.Decoder(body),
+        read_body=read_body,
+        line=msgspec.json.Decoder(_Line[body]),  # type: ignore[valid-type]
+        read_line=read_line,
+        body_in_line=("response",),
+        ids_in_line=(("key",), ("metadata", "key")),
+        usage=Tokens,
+        usage_key="usageMetadata",
+    )
+
+
+PROTOCOL = replace(protocol(":generateContent", write, _Body, read_body), option_names=_option_names)

@@ -1,63 +1,14 @@
 """The hosts that a model prefix can name. A host is a row of data over one of the protocols in this folder."""
 
+import re
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Literal
 
 from deuz_airflow.core.errors import BatchError
-from deuz_airflow.core.types.requests import Effort
+from deuz_airflow.core.providers.host import HOUR, MB, Host
 
-HOUR = 3600
-MB = 1_000_000
-
-ProtocolName = Literal["openai-responses", "openai-chat", "mistral", "anthropic", "gemini"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Host:
-    """Where a provider is, how it takes a key, and how much one batch may hold."""
-
-    provider: str
-    title: str
-    protocol: ProtocolName
-    """How request and reply bodies are spelt."""
-    batch_api: Literal["openai", "anthropic", "gemini", "openrouter", "mistral"]
-    base_url: str | None
-    """None where every customer has their own."""
-    base_url_variable: str
-    domains: tuple[str, ...]
-    """The vendor's own domains: they need a key, and may be sent the one from the environment."""
-    api_root: str = ""
-    """The path under which the API lives. A base URL is taken with or without it."""
-    key_variables: tuple[str, ...]
-    key_header: str = "authorization"
-    headers: dict[str, str] = field(default_factory=dict, hash=False)
-    max_requests: int
-    max_bytes: int
-    max_request_bytes: int = 32 * MB
-    window_seconds: int = 24 * HOUR
-    """How long a batch may stay open."""
-    uploads_expire: bool = True
-    """An upload can be given a life, so that one that a crash leaves behind goes by itself."""
-    paging: tuple[str | None, str] = ("limit", "after")
-    """What a listing calls its page size, if it takes one, and its cursor."""
-    efforts: tuple[Effort, ...] | None = None
-    """Those that its API knows, where that is fewer than all."""
-    repeats_batch_schema: bool = False
-    """Its batches may ignore the schema's own field and still bill, so the instructions hold the schema too."""
-    effort_follows_cap: bool = False
-    """It turns an effort into a share of `max_output_tokens`, so that a lower one changes the answer."""
-    inline_attachments: bool = True
-    """False where images and PDFs must be URLs."""
-    pdfs: Literal["any", "inline", "none"] = "any"
-    price_list: str | None = None
-    """Its list in a rates file. None where a model's name does not fix its price, as with Azure's deployments."""
-    batch_discount_percent: int | None = None
-    """The published discount, for models with no listed batch rate. None where the host has no flat one."""
-    batch_cache_discount: bool = True
-    """False where that discount replaces the one for cached tokens."""
-    long_cache_write_factor: int | None = None
-    """The price of a long cache write as a multiple of the input price, where the rates file has none."""
+_BEDROCK_NAME = re.compile(r"(.*/)?([a-z-]+\.)?(anthropic|amazon)\.(?P<own>.+?)(-v\d+(:\w+)*)?")
+_DIRECT_EMBEDDINGS = {"protocol": "openai-embeddings", "has_batches": False}
 
 
 _OPENAI = Host(
@@ -65,6 +16,7 @@ _OPENAI = Host(
     title="OpenAI",
     protocol="openai-responses",
     batch_api="openai",
+    embedding={"": {"protocol": "openai-embeddings"}},
     base_url="https://api.openai.com/v1",
     base_url_variable="OPENAI_BASE_URL",
     domains=("openai.com",),
@@ -78,7 +30,9 @@ _OPENAI = Host(
 
 HOSTS = {
     "openai": _OPENAI,
-    "openai-chat": replace(_OPENAI, protocol="openai-chat", pdfs="inline"),
+    "openai-chat": replace(
+        _OPENAI, protocol="openai-chat", embedding={"": _DIRECT_EMBEDDINGS | {"cuts_long_text": True}}, pdfs="inline"
+    ),
     "anthropic": Host(
         provider="anthropic",
         title="Anthropic",
@@ -103,6 +57,7 @@ HOSTS = {
         title="Gemini",
         protocol="gemini",
         batch_api="gemini",
+        embedding={"": {"protocol": "gemini-embeddings", "cuts_long_text": True}},
         base_url="https://generativelanguage.googleapis.com",
         base_url_variable="GOOGLE_GEMINI_BASE_URL",
         domains=("googleapis.com",),
@@ -123,12 +78,14 @@ HOSTS = {
         title="Azure OpenAI",
         protocol="openai-chat",
         batch_api="openai",
+        embedding={"": _DIRECT_EMBEDDINGS},
         base_url=None,
         base_url_variable="AZURE_OPENAI_ENDPOINT",
         domains=("azure.com", "azure.us", "azure.cn", "microsoft.com"),
         api_root="/openai/v1",
         key_variables=("AZURE_OPENAI_API_KEY",),
         key_header="api-key",
+        cloud="azure",
         max_requests=100_000,
         max_bytes=200 * MB,
         # Azure aims at 24 hours but lets a job run on, so money has to stay held for longer.
@@ -175,6 +132,7 @@ HOSTS = {
         title="Mistral",
         protocol="mistral",
         batch_api="mistral",
+        embedding={"": {"protocol": "mistral-embeddings"}},
         base_url="https://api.mistral.ai",
         base_url_variable="MISTRAL_BASE_URL",
         domains=("mistral.ai",),
@@ -187,6 +145,65 @@ HOSTS = {
         price_list="mistral",
         batch_discount_percent=50,
     ),
+    "bedrock": Host(
+        provider="bedrock",
+        title="Bedrock",
+        protocol="bedrock-converse",
+        batch_api="bedrock",
+        variants={r"anthropic\.claude": {"protocol": "bedrock-claude"}},
+        embedding={r"titan-embed-text": {"protocol": "bedrock-titan"}},
+        base_url=None,
+        base_url_variable="AWS_ENDPOINT_URL_BEDROCK",
+        domains=("amazonaws.com", "api.aws"),
+        key_variables=("AWS_BEARER_TOKEN_BEDROCK",),
+        cloud="aws",
+        staging="s3",
+        least_requests=100,
+        max_requests=50_000,  # The quota of many models. Some take twice that.
+        max_bytes=1000 * MB,
+        max_request_bytes=20 * MB,
+        window_seconds=72 * HOUR,
+        repeats_batch_schema=True,
+        caches_in_batch=False,
+        attachment_urls=False,
+        price_list="aws",
+        batch_discount_percent=50,
+    ),
+    "vertex": Host(
+        provider="vertex",
+        title="Vertex AI",
+        protocol="vertex-gemini",
+        batch_api="vertex",
+        variants={
+            "^claude": {
+                "protocol": "vertex-claude",
+                "max_requests": 100_000,
+                "caches_in_batch": False,
+                "attachment_urls": False,
+            },
+            "^gemini-embedding-001": {"batch_discount_percent": 20, "regional_percent": 100},
+        },
+        embedding={
+            "^gemini-embedding-001": {"protocol": "vertex-embeddings"},
+            "^gemini-embedding": {"protocol": "vertex-single-embeddings"},
+        },
+        base_url=None,
+        base_url_variable="GOOGLE_VERTEX_BASE_URL",
+        domains=("googleapis.com",),
+        api_root="/v1",
+        key_variables=(),
+        cloud="google",
+        staging="gs",
+        max_requests=200_000,
+        max_bytes=1000 * MB,
+        max_request_bytes=20 * MB,
+        window_seconds=96 * HOUR,  # It may queue for 72, and then runs for 24.
+        repeats_batch_schema=True,
+        one_schema_a_batch=True,
+        regional_percent=110,
+        price_list="google",
+        batch_discount_percent=50,
+    ),
 }
 
 
@@ -197,6 +214,8 @@ class ModelRef:
     prefix: str
     name: str
     host: Host = field(repr=False)
+    """As it serves this model."""
+    embeds: bool = False
 
     @property
     def listed_name(self) -> str:
@@ -205,8 +224,10 @@ class ModelRef:
 
     @property
     def makers_name(self) -> str:
-        """What the model's maker calls it, without what a fine-tune or OpenRouter adds."""
-        name = self.listed_name.removeprefix("ft:").partition(":")[0]
+        """What the model's maker calls it, without what a fine-tune or a reseller adds."""
+        if self.host.provider == "bedrock" and (found := _BEDROCK_NAME.fullmatch(self.name)):
+            return found["own"]
+        name = self.listed_name.removeprefix("ft:").partition(":")[0].replace("@", "-")
         maker, _, own = name.partition("/")
         if self.host.provider != "openrouter" or maker not in ("openai", "anthropic", "google"):
             return name
@@ -217,7 +238,7 @@ class ModelRef:
 
 
 @lru_cache(maxsize=256)
-def parse_model(model: str) -> ModelRef:
+def parse_model(model: str, embeds: bool = False) -> ModelRef:
     """Split at the first colon only, since names such as `meta/llama:free` hold more."""
     prefix, colon, name = model.partition(":")
     if not colon or prefix not in HOSTS:
@@ -228,4 +249,13 @@ def parse_model(model: str) -> ModelRef:
         )
     if not name or name != name.strip() or not name.isprintable():
         raise BatchError(f"The model {model!r} needs a name right after the colon, as in anthropic:claude-haiku-5-5.")
-    return ModelRef(prefix, name, HOSTS[prefix])
+    host = HOSTS[prefix]
+    variants = host.embedding if embeds else host.variants
+    changes = next((changes for pattern, changes in variants.items() if re.search(pattern, name)), {})
+    if embeds and not changes:
+        raise BatchError(
+            f"We can't get embeddings from {model}. Use an embedding model of openai:, azure:, gemini: or mistral:, "
+            "Titan on bedrock:, a gemini-embedding model on vertex:, or a server of your own under openai-chat:.",
+            "unsupported",
+        )
+    return ModelRef(prefix, name, replace(host, **changes), embeds)

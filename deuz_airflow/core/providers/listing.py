@@ -5,8 +5,12 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from deuz_airflow.core.providers.codec import UNREADABLE, dig, plain, unix_seconds
+from deuz_airflow.core.providers.codec import UNREADABLE, decode, dig, plain, unix_seconds
 from deuz_airflow.core.types.batches import BatchStatus
+
+_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_ENTRIES = msgspec.json.Decoder(list[msgspec.Raw])
+_CURSOR = msgspec.json.Decoder(str | None)
 
 
 class OddBatch(NamedTuple):
@@ -51,9 +55,20 @@ def read_entries(
     return batches, odd, last_id
 
 
+def read_page(content: bytes, list_key: str, cursor_key: str, read: Callable[[bytes], BatchStatus]) -> Listing:
+    """For a host that may leave an empty list out, so that any other JSON object, such as an error, looks like one."""
+    page = decode(_FIELDS, content)
+    entries = decode(_ENTRIES, bytes(page.pop(list_key, b"[]")))
+    cursor = decode(_CURSOR, bytes(page.pop(cursor_key, b"null")))
+    if not entries and (others := [key for key, value in page.items() if plain(bytes(value)) != []]):
+        raise msgspec.ValidationError(f"it has `{others[0]}` and no `{list_key}`")
+    batches, odd, _ = read_entries(entries, read)
+    return Listing(batches, odd, cursor or None)
+
+
 def _odd_batch(content: bytes, fault: str) -> OddBatch:
     entry: Any = plain(content)
-    batch_id = dig(entry, "id") or dig(entry, "name")
+    batch_id = dig(entry, "id") or dig(entry, "name") or dig(entry, "jobArn")
     created_at = unix_seconds(dig(entry, "created_at") or dig(entry, "metadata", "createTime"))
     shows_label = isinstance(entry, dict) and isinstance(entry.get("metadata"), dict | None)
     return OddBatch(batch_id if isinstance(batch_id, str) else None, created_at, shows_label, content, fault)

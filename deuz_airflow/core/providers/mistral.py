@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from deuz_airflow.core.providers import openai_chat
-from deuz_airflow.core.providers.base import Call, Framing, Json, Payload, Wire, data_url
+from deuz_airflow.core.providers.base import ID, Call, Framing, Json, Payload, Wire, data_url
 from deuz_airflow.core.providers.codec import decode, encode, unix_seconds
 from deuz_airflow.core.providers.hosts import ModelRef
 from deuz_airflow.core.providers.listing import Listing, read_entries
@@ -76,12 +76,12 @@ class MistralBatches(OpenAIBatches):
 
     @staticmethod
     def framing(model: ModelRef) -> Framing:
-        return Framing(b'{"custom_id":"', b'","body":')
+        return Framing(b'{"custom_id":"%b","body":' % ID)
 
     def create(self, payload: Payload, token: str, upload_id: str | None, display_name: str | None) -> Call:
         job = {
             "input_files": [upload_id],
-            "endpoint": ENDPOINTS["openai-chat"],
+            "endpoint": ENDPOINTS[self.model.host.protocol],
             "model": self.model.name,
             "metadata": labels(token, display_name),
         }

@@ -12,7 +12,11 @@ from deuz_airflow.core.providers.hosts import ModelRef
 from deuz_airflow.core.providers.outcomes import Fault
 from deuz_airflow.core.types.batches import BatchStatus, Counts, State
 
-ENDPOINTS = {"openai-responses": "/v1/responses", "openai-chat": "/v1/chat/completions"}
+ENDPOINTS = {
+    "openai-responses": "/v1/responses",
+    **dict.fromkeys(["openai-chat", "mistral"], "/v1/chat/completions"),
+    **dict.fromkeys(["openai-embeddings", "mistral-embeddings"], "/v1/embeddings"),
+}
 
 _NAMED_AS_OURS: tuple[State, ...] = ("cancelling", "completed", "cancelled", "expired", "failed")
 _STATES: dict[str, State] = {
@@ -104,7 +108,7 @@ class OpenAIBatches(base.FileBatchApi):
     @staticmethod
     def framing(model: ModelRef) -> Framing:
         url = ENDPOINTS[model.host.protocol].encode()
-        return Framing(b'{"custom_id":"', b'","method":"POST","url":"%b","body":' % url)
+        return Framing(b'{"custom_id":"%b","method":"POST","url":"%b","body":' % (base.ID, url))
 
     def upload(self, payload: Payload, token: str) -> base.Flow[str]:
         response = yield Call(

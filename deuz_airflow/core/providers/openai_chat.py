@@ -92,17 +92,17 @@ class _Choice(Wire):
     error: Fault | None = None
 
 
-class _Usage(openai.Tokens):
+class Tokens(openai.Tokens):
     input_tokens: int | None = msgspec.field(default=None, name="prompt_tokens")
     output_tokens: int | None = msgspec.field(default=None, name="completion_tokens")
     input_tokens_details: openai.InputDetails | None = msgspec.field(default=None, name="prompt_tokens_details")
     output_tokens_details: openai.OutputDetails | None = msgspec.field(default=None, name="completion_tokens_details")
 
 
-class _Body(Wire):
-    choices: list[_Choice] | None = None
-    usage: _Usage | None = None
-    provider: str | None = None
+class Envelope(Wire):
+    """What a reply has beside its answer."""
+
+    usage: Tokens | None = None
     error: Fault | None = None
     message: Any = None
     detail: Any = None
@@ -114,8 +114,13 @@ class _Body(Wire):
             self.error = Fault(said if isinstance(said, str) else encode(said).decode(), self.type and str(self.type))
 
 
+class _Body(Envelope):
+    choices: list[_Choice] | None = None
+    provider: str | None = None
+
+
 def read_body(body: _Body) -> Reply:
-    counts = body.usage or _Usage()
+    counts = body.usage or Tokens()
     usage = counts.normalized()
     choice = body.choices[0] if body.choices else _Choice(error=body.error or Fault("The reply holds no choices."))
     message, reason = choice.message, choice.finish_reason
@@ -145,4 +150,4 @@ def _joined(content: list[_Chunk | str], refusal: str | None) -> tuple[str, str 
     return text, refusal or "".join(chunk.refusal or "" for chunk in chunks)
 
 
-PROTOCOL = replace(openai.protocol("/chat/completions", write, _Body, _Usage, read_body), long_cache=False)
+PROTOCOL = replace(openai.protocol("/chat/completions", write, _Body, Tokens, read_body), long_cache=False)

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from deuz_airflow.core.providers.base import BatchApi, Call, Download, Framing, Payload, Wire, present, segment
+from deuz_airflow.core.providers.base import ID, BatchApi, Call, Download, Framing, Payload, Wire, present, segment
 from deuz_airflow.core.providers.codec import decode, encode, unix_seconds
 from deuz_airflow.core.providers.hosts import ModelRef
 from deuz_airflow.core.providers.openai_batches import ENDPOINTS, RequestCounts, state_of
@@ -61,7 +61,7 @@ class OpenRouterBatches(BatchApi):
     def framing(model: ModelRef) -> Framing:
         # The server reads the body as a stream, so `requests` has to come last.
         opening = b'{"endpoint":%b,"model":%b,"requests":[' % (encode(ENDPOINTS["openai-chat"]), encode(model.name))
-        return Framing(b'{"custom_id":"', b'","body":', opening, b"]}")
+        return Framing(b'{"custom_id":"%b","body":' % ID, opening, b"]}")
 
     def create(self, payload: Payload, token: str, upload_id: str | None, display_name: str | None) -> Call:
         return Call("POST", f"{self.url}/batches", content=payload)

@@ -50,6 +50,9 @@ _STATUS_BY_TYPE = {
     "request_too_large": 413,
     "rate_limit_error": 429,
     "rate_limit_exceeded": 429,
+    "ValidationException": 400,
+    "AccessDeniedException": 403,
+    "ThrottlingException": 429,
 }
 _LONGEST_MESSAGE = 2000
 
@@ -102,7 +105,8 @@ class Fault(Wire):
 
     @property
     def queue_full(self) -> bool:
-        return self.code == "token_limit_exceeded" or bool(_QUEUE_FULL.search(self.message or ""))
+        is_named = self.code == "token_limit_exceeded" or self.type == "ServiceQuotaExceededException"
+        return is_named or bool(_QUEUE_FULL.search(self.message or ""))
 
     @property
     def queue_limit(self) -> int | None:

@@ -1,6 +1,15 @@
 """The modules behind the names in a host's row."""
 
-from deuz_airflow.core.providers import anthropic_messages, gemini_content, mistral, openai_chat, openai_responses
+from deuz_airflow.core.providers import (
+    anthropic_messages,
+    bedrock,
+    embeddings,
+    gemini_content,
+    mistral,
+    openai_chat,
+    openai_responses,
+    vertex,
+)
 from deuz_airflow.core.providers.anthropic_batches import AnthropicBatches
 from deuz_airflow.core.providers.base import BatchApi, Protocol
 from deuz_airflow.core.providers.gemini_batches import GeminiBatches
@@ -13,6 +22,16 @@ PROTOCOLS: dict[str, Protocol] = {
     "mistral": mistral.PROTOCOL,
     "anthropic": anthropic_messages.PROTOCOL,
     "gemini": gemini_content.PROTOCOL,
+    "bedrock-claude": bedrock.CLAUDE,
+    "bedrock-converse": bedrock.CONVERSE,
+    "vertex-gemini": vertex.GEMINI,
+    "vertex-claude": vertex.CLAUDE,
+    "openai-embeddings": embeddings.OPENAI,
+    "mistral-embeddings": embeddings.MISTRAL,
+    "gemini-embeddings": embeddings.GEMINI,
+    "vertex-embeddings": vertex.EMBEDDINGS,
+    "vertex-single-embeddings": vertex.SINGLE_EMBEDDINGS,
+    "bedrock-titan": bedrock.TITAN,
 }
 
 BATCH_APIS: dict[str, type[BatchApi]] = {
@@ -21,4 +40,6 @@ BATCH_APIS: dict[str, type[BatchApi]] = {
     "gemini": GeminiBatches,
     "openrouter": OpenRouterBatches,
     "mistral": mistral.MistralBatches,
+    "bedrock": bedrock.BedrockJobs,
+    "vertex": vertex.VertexJobs,
 }

@@ -2,7 +2,7 @@
 
 import mimetypes
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -19,6 +19,16 @@ from deuz_airflow.core.errors import BatchError
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 CacheWrite = Literal["short", "long"] | None
+TaskType = Literal[
+    "RETRIEVAL_DOCUMENT",
+    "RETRIEVAL_QUERY",
+    "SEMANTIC_SIMILARITY",
+    "CLASSIFICATION",
+    "CLUSTERING",
+    "QUESTION_ANSWERING",
+    "FACT_VERIFICATION",
+    "CODE_RETRIEVAL_QUERY",
+]
 
 _REQUEST_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _IMAGE_SIGNATURES = {
@@ -148,6 +158,13 @@ class RequestSettings(_Model):
         default="native",
         description="The provider's structured output, a forced tool call, or the schema put in the instructions.",
     )
+
+
+class Embedding(NamedTuple):
+    """Asks for a text's vector in place of an answer."""
+
+    dimensions: int | None = None
+    task_type: TaskType | None = None
 
 
 class Estimate(_Model):

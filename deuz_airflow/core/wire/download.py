@@ -6,6 +6,7 @@ absent proves nothing, however often. Only a line that is there and spoilt, in e
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -17,6 +18,7 @@ from deuz_airflow.core.types.batches import BatchStatus
 from deuz_airflow.core.types.replies import Reply
 from deuz_airflow.core.wire.http import ATTEMPTS, Http
 from deuz_airflow.core.wire.result_files import ResultFiles
+from deuz_airflow.core.wire.staging import Staging
 
 _AGREEING_DOWNLOADS = 3
 _MISSING_PER_BLOCK = 8192
@@ -25,11 +27,18 @@ _FEW_LINES = 3
 
 class ResultReader:
     def __init__(
-        self, http: Http, api: BatchApi, protocol: Protocol, batch: BatchStatus, attempts: int = ATTEMPTS
+        self,
+        http: Http,
+        api: BatchApi,
+        protocol: Protocol,
+        batch: BatchStatus,
+        attempts: int = ATTEMPTS,
+        staging: Staging | None = None,
     ) -> None:
         if not batch.ended:
             raise BatchError(f"Batch {batch.id} is still {batch.state}. Wait for it to end first.", "not-ended")
         self._http, self._api, self._protocol, self._batch, self._attempts = http, api, protocol, batch, attempts
+        self._staging, self._folders = staging, batch.result_refs
 
     def has_token(self, token: str) -> bool:
         """Whether the ids are ours. It takes other ids to say no, unless the batch has no lines to give."""
@@ -58,7 +67,7 @@ class ResultReader:
 
         With `partial`, a request whose line can't be had is given as failed, whatever the counts say.
         """
-        join, batch = _Join(token, count), self._batch
+        join, batch = _Join(self._api.id_start(token), count), self._batch
         accepted = (IncompleteResultsError, NotFoundError) if partial else ()
         with suppress(*accepted):
             for _ in range(_AGREEING_DOWNLOADS):
@@ -110,12 +119,16 @@ class ResultReader:
         return withheld or (batch.state != "completed" and not batch.result_refs)
 
     def _download(self, token: str) -> ResultFiles:
-        batch = self._batch
+        batch, staging = self._batch, self._staging
+        if staging:
+            found = [file for folder in self._folders for file in staging.result_files(batch, folder)]
+            self._batch = batch = replace(batch, result_refs=tuple(found))
         if batch.archived or (batch.state == "completed" and batch.counts.succeeded and not batch.result_refs):
             raise NotFoundError(
                 f"The provider no longer has the results of batch {batch.id}. Its requests have to be sent again."
             )
-        return ResultFiles(self._http, self._protocol, list(map(self._api.download, batch.result_refs)), token)
+        sources = [staging.read(ref) if staging else self._api.download(ref) for ref in batch.result_refs]
+        return ResultFiles(self._http, self._protocol, sources, self._api.id_start(token))
 
     def _incomplete(self, fault: str) -> IncompleteResultsError:
         return IncompleteResultsError(
@@ -131,8 +144,8 @@ def _any_has(token: str, ids: list[Any]) -> bool:
 class _Join:
     """Gives replies their positions by id, and lets each through once however often the download restarts."""
 
-    def __init__(self, token: str, count: int) -> None:
-        self._prefix = f"{token}-"
+    def __init__(self, id_start: str, count: int) -> None:
+        self._prefix = id_start
         self._met = bytearray(count)
         self._misshapen: dict[int, Reply] = {}
         self._answers = 0

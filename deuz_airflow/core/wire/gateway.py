@@ -5,35 +5,37 @@ import math
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from copy import copy
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import httpx
 
 from deuz_airflow.core import errors
-from deuz_airflow.core.billing.prices import Tier, rates_for
+from deuz_airflow.core.billing.prices import Rates, Tier, rates_for
 from deuz_airflow.core.clock import WALL_CLOCK, Clock
 from deuz_airflow.core.errors import BatchError
-from deuz_airflow.core.providers.base import FileBatchApi
-from deuz_airflow.core.providers.codec import UNREADABLE, decode, plain
-from deuz_airflow.core.providers.hosts import parse_model
-from deuz_airflow.core.providers.outcomes import FilteredError, filtered
+from deuz_airflow.core.providers.base import FileBatchApi, StagingBatchApi
+from deuz_airflow.core.providers.hosts import ModelRef, parse_model
 from deuz_airflow.core.providers.registry import BATCH_APIS, PROTOCOLS
-from deuz_airflow.core.providers.salvage import salvage
 from deuz_airflow.core.types.batches import BatchStatus, Search
 from deuz_airflow.core.types.replies import Reply
 from deuz_airflow.core.wire.credentials import Credentials
+from deuz_airflow.core.wire.direct import Asker
 from deuz_airflow.core.wire.download import ResultReader
 from deuz_airflow.core.wire.event_loop import places_at
-from deuz_airflow.core.wire.http import ATTEMPTS, Http
+from deuz_airflow.core.wire.http import ATTEMPTS, Http, may_have_arrived
 from deuz_airflow.core.wire.search import Finder, SendingTime
 from deuz_airflow.core.wire.spool import Spool
+from deuz_airflow.core.wire.staging import Locate, Staging, plain_locate
 from deuz_airflow.core.wire.status import UnreadableStatusError, read_status
 from deuz_airflow.core.wire.sweep import Sweep, doing_without_listing
 from deuz_airflow.core.wire.watch import Watch, Watched
 
 _TIME_PATIENCE_SECONDS = 10
+_TOKEN_SECONDS = 60
+"""How long a host is trusted to remember an idempotency token. None says."""
 _UPLOAD_NOT_READY = re.compile(
     r"file.*(not found|not exist|not in an active state|not (yet )?processed)|(not find|no such) file", re.IGNORECASE
 )
@@ -52,18 +54,31 @@ class Gateway:
         transport: httpx.BaseTransport | httpx.AsyncBaseTransport | None = None,
         prices: Any = None,
         clock: Clock = WALL_CLOCK,
+        cloud: Mapping[str, Any] | None = None,
+        locate: Locate = plain_locate,
     ) -> None:
-        self.model = parse_model(model)
-        host = self.model.host
-        self._credentials = Credentials(host, api_key, base_url, headers)
+        host = parse_model(model).host
+        self._credentials = Credentials(host, api_key, base_url, headers, cloud)
         self.base_url = self._credentials.url
         self._http = Http(host.title, self._credentials, transport, clock)
-        self._api = BATCH_APIS[host.batch_api](self.model, self.base_url)
-        self._protocol = PROTOCOLS[host.protocol]
+        self._locate = locate
+        self._speak(parse_model(model))
         self._prices = prices
         self._clock = clock
         self.direct_patience = math.inf
         """Seconds to wait for a direct call at most, where that is less than usual."""
+
+    def _speak(self, model: ModelRef) -> None:
+        self.model = model
+        self._api = BATCH_APIS[model.host.batch_api](model, self._credentials.place)
+        self._protocol = PROTOCOLS[model.host.protocol]
+        self.staging = Staging(self._api, self._locate) if isinstance(self._api, StagingBatchApi) else None
+
+    def speaking(self, *, embeds: bool) -> Self:
+        """A twin on the same connections, for requests of that kind. Batches of either are followed alike."""
+        twin = copy(self)
+        twin._speak(parse_model(str(self.model), embeds))
+        return twin
 
     def __repr__(self) -> str:
         return f"Gateway({str(self.model)!r}, base_url={self.base_url!r})"
@@ -117,16 +132,26 @@ class Gateway:
         except BatchError as error:
             return error
 
-    def upload(self, spool: Spool, token: str) -> str | None:
+    def check_batches(self, staging_root: str | None) -> None:
+        """Refuse settings under which no batch can be made."""
+        if self.staging:
+            self.staging.check(staging_root)
+            self.staging.api.check()
+
+    def upload(self, spool: Spool, token: str, staging_root: str | None = None) -> str | None:
         """Upload the requests, which is free. None where the host takes them in the create call."""
         api = self._api
+        if self.staging:
+            return self.staging.put(str(staging_root), token, spool.payload(), self._clock.now())
         if not isinstance(api, FileBatchApi):
             return None
         with _naming_other_routes():
             return self._http.retrying()(lambda: self._http.run(api.upload(spool.payload(), token)))
 
     def delete_upload(self, upload_id: str) -> None:
-        """A file that is gone already is fine."""
+        """A file that is gone already is fine. Where it was staged, the batch's results go with it."""
+        if self.staging:
+            self.staging.remove(upload_id)
         if not isinstance(self._api, FileBatchApi):
             return
         try:
@@ -141,14 +166,19 @@ class Gateway:
     ) -> BatchStatus:
         """The paid call. Any `BatchError` but one of kind `outcome-unknown` proves that no batch was made.
 
-        A call that provably made none is repeated, but no repeat starts after the time `until`.
+        A call that can't make a second batch is repeated, but no repeat starts after the time `until`.
         """
-        call = self._api.create(spool.payload(), token, upload_id, name)
+        upload_id = self.staging.uri(str(upload_id)) if self.staging else upload_id
+        call, doubts = self._api.create(spool.payload(), token, upload_id, name), list[BatchError]()
+        until = min(until, self._clock.now() + _TOKEN_SECONDS) if self._api.idempotent else until
 
         def worth_repeating(error: BatchError) -> bool:
+            if may_have_arrived(error):
+                doubts.append(error)
+                return self._api.idempotent
             if isinstance(error, errors.BadRequestError | errors.NotFoundError):
                 return upload_id is not None and bool(_UPLOAD_NOT_READY.search(error.provider_message))
-            return isinstance(error, errors.NetworkError) and not error.sent
+            return isinstance(error, errors.NetworkError)
 
         try:
             # On a connection of its own: one that the server has just dropped would leave the outcome in doubt.
@@ -156,7 +186,7 @@ class Gateway:
                 retrying = http.retrying(worth_repeating, until=until)
                 return self._redacted(retrying(http.fetch, call, self._api.read_status))
         except BatchError as error:
-            if not _may_have_arrived(error):
+            if not doubts:
                 raise
             raise BatchError(
                 f"{error} The batch may or may not have been made, so look for it by its token {token} before sending "
@@ -230,12 +260,15 @@ class Gateway:
         priced_at: float,
         partial: bool = False,
         attempts: int = ATTEMPTS,
+        upload_id: str | None = None,
     ) -> Iterator[list[Reply]]:
         """Exactly one priced reply for each position, the missing ones last, and any strays, in blocks.
 
         Results that contradict the provider's counts raise `IncompleteResultsError`, unless `partial` accepts them.
         """
-        reader = ResultReader(self._http, self._api, self._protocol, status, attempts)
+        # Unlike the host's name for a staging folder, ours says with which credentials to open it.
+        status = replace(status, result_refs=(upload_id,)) if self.staging and upload_id else status
+        reader = ResultReader(self._http, self._api, self._protocol, status, attempts, self.staging)
         for block in reader.replies(token, count, partial=partial):
             if status.served_by:
                 for reply in block:
@@ -245,32 +278,28 @@ class Gateway:
             yield block
 
     def ask(self, body: bytes, position: int) -> Reply:
-        """One direct call. It is repeated only where it can't have been billed, and a failure is a reply too.
+        """One direct call. The reply is not priced, so that it can be saved before a user's `prices` can raise."""
+        return self.ask_together([body], [1], position)[0]
 
-        The reply is not priced, so that it can be saved before a user's `prices` has a chance to raise.
-        """
-        call = replace(self._api.ask(self._protocol.path, body), patience=self.direct_patience)
-        retrying = self._http.retrying(lambda error: error.retryable and not _may_have_run(error))
-        try:
-            response = retrying(self._http.send, call)
-            reply = self._protocol.read_body(decode(self._protocol.body, response.content))
-        except FilteredError as error:
-            reply = filtered(error.provider_message)
-        except BatchError as error:
-            fatal = isinstance(error, errors.AuthenticationError | errors.OutOfCreditError | errors.NotFoundError)
-            billing: Literal["unknown", "released"] = "unknown" if _may_have_run(error) else "released"
-            transient = (error.retryable and not _never_fits(error)) or fatal
-            reply = Reply(position, "errored", error=str(error), billing=billing, transient=transient, fatal=fatal)
-            reply.throttled = isinstance(error, errors.RateLimitError) or _is_overload(error)
-        except UNREADABLE as error:
-            reply = salvage(self._protocol, plain(response.content), error)
-        reply.position = position
-        self._redact([reply])
-        return reply
+    @property
+    def asks_together(self) -> bool:
+        return self._protocol.packing is not None
+
+    def ask_together(self, bodies: Sequence[bytes], sizes: Sequence[int], first: int) -> list[Reply]:
+        """`ask` for neighbouring requests, which share the call's tokens by their `sizes`."""
+        replies = Asker(self._http, self._api, self._protocol, self.direct_patience).ask(bodies, sizes)
+        for position, reply in enumerate(replies, first):
+            reply.position = position
+        self._redact(replies)
+        return replies
+
+    def rates(self, tier: Tier, at: float) -> Rates | None:
+        regional = self._credentials.place.location != "global"
+        return rates_for(str(self.model), tier, at, self._prices, regional=regional)
 
     def price(self, replies: list[Reply], tier: Tier, at: float) -> None:
         """Fill in each reply's cost, at the rates of the time `at`. Repeating this changes nothing."""
-        rates = rates_for(str(self.model), tier, at, self._prices)
+        rates = self.rates(tier, at)
         for reply in replies:
             if reply.reported_cost_pico is not None:
                 reply.cost_pico, reply.billing = reply.reported_cost_pico, "charged"
@@ -326,24 +355,6 @@ def _naming_other_routes() -> Iterator[None]:
 
 def _may_pass(error: BatchError) -> bool:
     return error.retryable or isinstance(error, UnreadableStatusError)
-
-
-def _may_have_arrived(error: BatchError) -> bool:
-    return isinstance(error, errors.ServerError) or (isinstance(error, errors.NetworkError) and error.sent)
-
-
-def _never_fits(error: BatchError) -> bool:
-    """OpenAI answers 429 also to one request that is larger than the whole limit for a minute."""
-    return isinstance(error, errors.ProviderError) and "request too large" in error.provider_message.lower()
-
-
-def _is_overload(error: BatchError) -> bool:
-    return isinstance(error, errors.ServerError) and error.status_code in (503, 529)
-
-
-def _may_have_run(error: BatchError) -> bool:
-    """For a direct call, where an overloaded host has turned the request away before the model saw it."""
-    return _may_have_arrived(error) and not _is_overload(error)
 
 
 def _refuses_cancel(error: BatchError) -> bool:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import anyio
 import httpx
 import tenacity
+from asgiref.sync import sync_to_async
 
 from deuz_airflow.core import errors
 from deuz_airflow.core.clock import Clock
@@ -142,18 +143,24 @@ class Http:
         client = await start_in_turn(self._new_async_client)
         try:
             with self._translated(call):
-                request = self._request(call)
-                for _ in range(_MOST_REDIRECTS):
-                    response = await self._timed(call, request).afetch(client)
-                    if (redirected := self._redirect(call, response)) is None:
+                current = call
+                for hop in range(_MOST_REDIRECTS):
+                    response = await self._timed(call, await self._arequest(current)).afetch(client)
+                    if (following := self._follow_up(current, response, hop)) is None:
                         break
-                    request = redirected
+                    current = following
                 if not response.is_success:
                     raise self._error(call, response)
                 return read(response.content)
         finally:
             if self._transport is None:
                 await client.aclose()
+
+    async def _arequest(self, call: Call) -> httpx.Request:
+        if self._credentials.sign_in is None:
+            return self._request(call)
+        # Unlike a plain thread, this lets a sign-in read a connection through the triggerer's own event loop.
+        return await sync_to_async(self._request, thread_sensitive=False)(call)
 
     def _new_async_client(self) -> httpx.AsyncClient:
         """Runs in a thread: it loads certificates, proxy settings and modules."""
@@ -165,9 +172,9 @@ class Http:
             if self._client is None:
                 self._client = httpx.Client(transport=self._transport, verify=_tls_context(), limits=_LIMITS)
             client = self._client
-        request = self._request(call)
-        for _ in range(_MOST_REDIRECTS):
-            asked_at = self._clock.now()
+        current = call
+        for hop in range(_MOST_REDIRECTS):
+            request, asked_at = self._request(current), self._clock.now()
             response = self._timed(call, request).open(client)
             if response.is_success:
                 if self._is_home(request.url):
@@ -175,36 +182,39 @@ class Http:
                 return response
             with closing(response):
                 response.read()
-            if (redirected := self._redirect(call, response)) is None:
+            if (following := self._follow_up(current, response, hop)) is None:
                 break
-            request = redirected
+            current = following
         raise self._error(call, response)
 
     def _timed(self, call: Call, request: httpx.Request) -> TimedCall:
         patience = _LONG_PATIENCE_SECONDS if call.content or call.files else _PATIENCE_SECONDS
         return TimedCall(request, self._clock, min(patience, call.patience))
 
-    def _redirect(self, call: Call, response: httpx.Response) -> httpx.Request | None:
-        """Followed here, because httpx would pass `x-api-key` on to another host. A POST is never sent twice."""
+    def _follow_up(self, call: Call, response: httpx.Response, hop: int) -> Call | None:
+        """The call once more with new credentials, since a refused one did nothing, or else a GET's redirect.
+
+        That is followed here because httpx would pass `x-api-key` on to another host.
+        """
+        if response.status_code in (401, 403) and self._credentials.sign_in and not hop:
+            self._credentials.sign_in.forget()
+            return call
         if call.method != "GET" or response.next_request is None:
             return None
-        return self._request(Call("GET", str(response.next_request.url), headers=call.headers))
+        return Call("GET", str(response.next_request.url), headers=call.headers)
 
     def _is_home(self, url: httpx.URL) -> bool:
-        home = httpx.URL(self._credentials.url)
-        return (url.scheme, url.host, url.port) == (home.scheme, home.host, home.port)
+        homes = map(httpx.URL, {self._credentials.url, self._credentials.place.direct_url})
+        return any((url.scheme, url.host, url.port) == (home.scheme, home.host, home.port) for home in homes)
 
     def _request(self, call: Call) -> httpx.Request:
         url = httpx.URL(call.url)
         headers = {"user-agent": "deuz-airflow", "accept-encoding": "gzip"}
         if call.content is not None:
             headers["content-type"] = "application/json"
-        if self._is_home(url):
-            headers |= self._credentials.headers
-        headers |= call.headers
         if isinstance(call.content, Payload):
             headers["content-length"] = str(call.content.size)
-        return httpx.Request(
+        request = httpx.Request(
             call.method,
             url,
             params=call.params,
@@ -213,6 +223,10 @@ class Http:
             data=call.form,
             files=call.files,
         )
+        if self._is_home(url):
+            request.headers.update(self._credentials.headers_for(request))
+        request.headers.update(call.headers)
+        return request
 
     @contextmanager
     def _translated(self, call: Call) -> Iterator[None]:
@@ -234,11 +248,14 @@ class Http:
 
     def _error(self, call: Call, response: httpx.Response) -> errors.ProviderError:
         fault = read_fault(response.content)
+        fault.type = fault.type or response.headers.get("x-amzn-errortype", "").partition(":")[0] or None
         kind = error_class(response.status_code, fault)
         said = self._credentials.redact(fault.text) or response.reason_phrase
         advice = _ADVICE[kind]
         if kind is errors.AuthenticationError and not self._credentials.has_key:
             advice = "No API key was sent. Give api_key, or in Airflow put the key in the connection's password."
+        elif kind is errors.AuthenticationError and self._credentials.sign_in:
+            advice = "Check that the cloud's credentials are current, and may use this model and the batch API."
         return kind(
             self._about(call, f"{self._title} answered {response.status_code}: {said.rstrip('.')}. {advice}"),
             status_code=response.status_code,
@@ -259,6 +276,10 @@ class Http:
     def _about(self, call: Call, message: str) -> str:
         """The URL comes last, since log views cut long lines, and without the query, which can grant access."""
         return self._credentials.redact(f"{message} ({call.method} {call.url.partition('?')[0]})")
+
+
+def may_have_arrived(error: BatchError) -> bool:
+    return isinstance(error, errors.ServerError) or (isinstance(error, errors.NetworkError) and error.sent)
 
 
 def _wait(state: tenacity.RetryCallState) -> float:

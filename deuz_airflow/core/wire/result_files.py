@@ -1,7 +1,7 @@
 """One download of an ended batch's results, read a block at a time, with a note of all that was wrong with it."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
 from typing import Any
 
 from deuz_airflow.core.errors import CallTimeoutError, NetworkError, ServerError
@@ -15,14 +15,16 @@ _LONGEST_LINE_BYTES = 64 * BLOCK_BYTES
 
 Block = tuple[list[Any], list[Reply]]
 """The ids on the wire, and their replies."""
+Source = Download | Generator[bytes, None, None]
+"""At the host, or a file that is read from elsewhere."""
 
 
 class ResultFiles:
     """Gives the lines that can be read. The attributes are whole once `blocks` has ended."""
 
-    def __init__(self, http: Http, protocol: Protocol, downloads: list[Download], token: str) -> None:
+    def __init__(self, http: Http, protocol: Protocol, downloads: list[Source], id_start: str) -> None:
         self._http, self._protocol, self._downloads = http, protocol, downloads
-        self._prefix = f"{token}-".encode()
+        self._prefix = id_start.encode()
         self._ends_in_junk = False
         self.fault: str | None = None
         """What shows, without any count, that this was not the provider's whole file."""
@@ -34,7 +36,10 @@ class ResultFiles:
     def blocks(self) -> Iterator[Block]:
         for download in self._downloads:
             self._ends_in_junk = False
-            yield from self._pages(download) if download.read_page else self._file(download.call)
+            if not isinstance(download, Download):
+                yield from self._file(download)
+            else:
+                yield from self._pages(download) if download.read_page else self._file(self._streamed(download.call))
             if self._ends_in_junk:
                 self.fault = self.fault or "the download ends in something that is no result"
 
@@ -45,12 +50,16 @@ class ResultFiles:
                 lines, call = self._http.fetch(call, download.read_page)
                 yield self._read_each(map(bytes, lines))
 
-    def _file(self, call: Call) -> Iterator[Block]:
+    def _streamed(self, call: Call) -> Generator[bytes]:
+        with self._http.stream(call) as response:
+            yield from response.iter_bytes()
+
+    def _file(self, content: Generator[bytes]) -> Iterator[Block]:
         """Lines end at byte 0x0A only: JSON strings may hold U+2028 and its kin unescaped."""
         pieces: list[bytes] = []
         size = 0
-        with self._noting_breaks(), self._http.stream(call) as response:
-            for piece in response.iter_bytes():
+        with self._noting_breaks(), closing(content):
+            for piece in content:
                 size += len(piece)
                 if size >= BLOCK_BYTES and (end := piece.rfind(b"\n") + 1):
                     yield self._read(b"".join([*pieces, piece[:end]]))
@@ -101,7 +110,7 @@ class ResultFiles:
                 line = decode(self._protocol.line, data)
             except UNREADABLE as error:
                 odd, block = plain(data), self.misshapen
-                wire_id = dig(odd, "custom_id") or dig(odd, "key") or dig(odd, "metadata", "key")
+                wire_id = next(filter(None, (dig(odd, *keys) for keys in self._protocol.ids_in_line)), None)
                 reply = salvage_line(self._protocol, odd, error)
             else:
                 wire_id, reply, block = line.custom_id, self._protocol.read_line(line), readable

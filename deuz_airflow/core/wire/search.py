@@ -6,7 +6,7 @@ from functools import partial
 
 from deuz_airflow.core import errors
 from deuz_airflow.core.providers.base import BatchApi, Protocol
-from deuz_airflow.core.providers.hosts import HOUR
+from deuz_airflow.core.providers.host import HOUR
 from deuz_airflow.core.providers.listing import OddBatch
 from deuz_airflow.core.types.batches import BatchStatus, Search
 from deuz_airflow.core.wire.download import ResultReader

@@ -18,7 +18,7 @@ _REFUSED = {
         ),
         "stream streamoptions background": "replies are read whole",
         "model models fallbacks speed servicetier n candidatecount": "it changes the price in a way we can't hold for",
-        "messages input contents documents system instructions systeminstruction": (
+        "messages input inputtext content contents documents system instructions systeminstruction": (
             "the prompt and the instructions set it"
         ),
         "maxtokens maxcompletiontokens maxoutputtokens": "the budget relies on `max_output_tokens`, so set that",
@@ -32,12 +32,14 @@ Change = tuple[str, Any]
 
 
 def fit(
-    model: ModelRef, protocol: Protocol, settings: RequestSettings, can: Capabilities
+    model: ModelRef, protocol: Protocol, settings: RequestSettings, can: Capabilities, *, may_cache: bool
 ) -> tuple[RequestSettings, list[str]]:
     """The settings as they will be sent, and one warning for each that differs from the user's."""
     effort = _nearest_effort(settings.effort, can.efforts)
     reasons = (effort or can.default_effort) != "none"
     wanted = dict([("effort", effort), *_sampling(settings, can, reasons), *_limits(protocol, settings, can, reasons)])
+    if settings.prompt_caching and not may_cache:
+        wanted["prompt_caching"] = None
     changes = {name: value for name, value in wanted.items() if value != getattr(settings, name)}
     warnings = [
         f"{model} does not take {name}={getattr(settings, name)!r}, so "

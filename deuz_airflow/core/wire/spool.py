@@ -10,8 +10,8 @@ from deuz_airflow.core.providers.registry import BATCH_APIS
 
 
 class Spool:
-    def __init__(self, model: str) -> None:
-        ref = parse_model(model)
+    def __init__(self, model: str, *, embeds: bool = False) -> None:
+        ref = parse_model(model, embeds)
         self._host = ref.host
         self._framing = BATCH_APIS[ref.host.batch_api].framing(ref)
         self._file = tempfile.TemporaryFile(prefix="deuz-")  # noqa: SIM115 - see `close`

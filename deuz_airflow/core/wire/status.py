@@ -16,7 +16,8 @@ def read_status(api: BatchApi, batch_id: str, content: bytes) -> BatchStatus:
     try:
         return api.read_status(content)
     except msgspec.ValidationError as error:
-        if encode(batch_id) not in content or plain(content) is None:
+        # Without its opening quote, since it may end a longer name.
+        if encode(batch_id)[1:] not in content or plain(content) is None:
             raise
         raise UnreadableStatusError(
             f"The status of batch {batch_id} can't be read: {error}. The batch is left as it is. Check that the "

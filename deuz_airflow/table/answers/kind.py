@@ -1,6 +1,6 @@
 """All that the stages know about the kind of answer that a run asks for."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from copy import copy
 from typing import NamedTuple, Self
 
@@ -30,6 +30,8 @@ class AnswerKind:
     schema: OutputSchema | None = None
     fields: Sequence[pa.Field] = ()
     enum_fields: Sequence[str] = ()
+    vector_column: str | None = None
+    """The field that holds each answer in place of `text`."""
     _wants_json = False
     _nul_prompts: NulPrompts | None = None
 
@@ -41,6 +43,10 @@ class AnswerKind:
         kind._wants_json = options.response_format == "json"
         kind._nul_prompts = NulPrompts(snapshot) if snapshot else None
         return kind
+
+    def fitted_to(self, texts: Iterator[str]) -> Self:
+        """For a kind whose column has a type that only its finished answers tell."""
+        return self
 
     def convert(self, records: pa.RecordBatch) -> Converted:
         text, has_nul = records["text"], with_nul(records["text"])

@@ -37,6 +37,7 @@ from deuz_airflow.table.plan.requests import open_requests
 from deuz_airflow.table.plan.rounds import Rounds
 from deuz_airflow.table.send.budgets import Budgets
 from deuz_airflow.table.send.sender import Sender
+from deuz_airflow.table.send.staged import checked_staging, sweep_staged
 from deuz_airflow.table.state.backlog import Backlog
 from deuz_airflow.table.state.folder import StateFolder, explaining_storage_errors, made_at
 from deuz_airflow.table.state.journal import Journal
@@ -58,8 +59,9 @@ def open_engine(
 ) -> Iterator["Engine"]:
     """Connections are opened when first used, and closed when the block ends."""
     output, live = environment.locate_output(output_path), live or LiveOptions.check({})
+    settings = {"prices": live.prices, "locate": partial(environment.locate_staged, output)}
     with ExitStack() as opened:
-        connect = cache(lambda model: opened.enter_context(environment.connect(model, live.prices)))
+        connect = cache(lambda model: opened.enter_context(environment.connect(model, **settings)))
         engine = Engine(Journal(StateFolder(output)), connect, environment, live)
         try:
             with explaining_storage_errors(output.url):
@@ -80,7 +82,7 @@ class Engine:
         self._folder, self._clock = journal.folder, environment.clock
         self._kind = answer_kind(live)
         self._live = cache(partial(live_fingerprints, live, self._kind))
-        self._budgets = Budgets(self.output.url, live, environment)
+        self._budgets = Budgets(self.output.url, live, environment, connect)
         self._planner = Planner(self._folder, self._kind, environment.locate, self._clock)
         self.sender = Sender(journal, self._budgets, self._kind, connect, self._clock)
         self.rounds: Rounds = Merging(Canary(self.sender.forecast), self._clock)
@@ -194,7 +196,9 @@ class Engine:
                 self.journal.replace(state)
             else:
                 announce("Writing the output")
-                self._publisher.stage(self._snapshot, self.connect(run.plan.options.model).provider_time)
+                gateway = self.connect(run.plan.options.model)
+                sweep_staged(self.journal.state, gateway, self._clock.now())
+                self._publisher.stage(self._snapshot, gateway.provider_time)
         return RunSummary.model_validate(self._run.summary)
 
     @property
@@ -219,12 +223,15 @@ class Engine:
         return self._planner.with_output_imported(self.journal.state, read_own_footer(self.output))
 
     def _take_snapshot(self, options: TableOptions, *, simulated: bool) -> Snapshot:
+        staging = checked_staging(options, self.output, self.connect(options.model), self.environment.locate)
         self.stops.is_reading = True
         with open_requests(options, self._kind, self.environment, self.output, simulated=simulated) as stream:
             self._kept_rows = stream.kept_rows
             self._folder.require_exclusive_create()
             self.on_progress(Progress("Reading the source", 0, 0, 0))
-            return self._planner.take_snapshot(stream, self._budgets.require_prices(options), simulated=simulated)
+            return self._planner.take_snapshot(
+                stream, self._budgets.require_prices(options), staging, simulated=simulated
+            )
 
     def _match(self, state: State, snapshot: Snapshot, reuse_from: Any = None) -> State:
         state = self._planner.match(state, snapshot, reuse_from)

@@ -14,6 +14,7 @@ from deuz_airflow.core.types.replies import Status
 from deuz_airflow.table.answers.kind import AnswerKind
 from deuz_airflow.table.answers.records import MAX_OUTPUT_TOKENS, Mask, has_status, is_billed, is_paid
 from deuz_airflow.table.columns import TIME, TOKENS, value_counts
+from deuz_airflow.table.options import too_few_for_a_batch
 from deuz_airflow.table.output.error_counts import ErrorCounts
 from deuz_airflow.table.output.row_order import RowOrder
 from deuz_airflow.table.output.withholding import Failures
@@ -97,6 +98,10 @@ class Figures:
             yield f"{unpriced:,} answers have no known cost. If the model has no bundled rate, give one in `prices`."
         if stray := self._state.bill.stray_pico:
             yield f"{dollars(to_usd(stray))} of the spend is for result lines that belong to no row."
+        options, run = self._state.options, self._state.run
+        direct = sum(sum(batch.statuses.values()) for batch in self._state.accepted if batch.tier != options.tier)
+        if direct and not run.fell_back and options.can.least_batch_requests > 1:
+            yield f"{counted(direct, 'request was', 'requests were')} sent {too_few_for_a_batch(options)}."
         if too_large := int((self._index.kind == TOO_LARGE).sum()):
             yield f"{counted(too_large, 'row was', 'rows were')} too large for the provider to be sent."
         if 0 < self._statuses["skipped"] == len(self._index):

@@ -47,6 +47,8 @@ class Footer(Struct, frozen=True, rename={"fingerprints": "shape", "truncated_at
     field_prefix: str = ""
     grouped_rows: int | None = None
     """With `group_by`, how many rows its groups hold. What stands above for each row is then for each request."""
+    vector_column: str | None = None
+    """For embeddings, the column that holds each answer in place of the text."""
 
     @property
     def version(self) -> str:

@@ -42,7 +42,7 @@ class Publisher:
         now, before, folder = self._clock.now(), self._journal.state, self._folder
         prices = LatePrices(self._rates, long_cache=before.options.prompt_caching == "long")
         order = RowOrder(folder, snapshot.index, before.answers, prices)
-        kind = self._kind.for_plan(before.options, snapshot)
+        kind = self._kind.for_plan(before.options, snapshot).fitted_to(order.finished_texts())
         figures = Figures(before, snapshot, order, kind)
         run = replace(before.run, staged=f"rows-{new_id(now)}.pq", ended_at=now)
         summary = self._write(run, kind, OutputRows(snapshot, kind, figures), order, figures)
@@ -104,6 +104,7 @@ class Publisher:
                 cell_columns=plan.cell_columns,
                 field_prefix=options.field_prefix,
                 grouped_rows=plan.grouped_rows,
+                vector_column=kind.vector_column,
             )
             writer.add_key_value_metadata({FOOTER_KEY: msgspec.json.encode(footer)})
         return summary

@@ -18,6 +18,7 @@ from deuz_airflow.table.answers.records import (
     make_records,
     with_normal_stops,
 )
+from deuz_airflow.table.answers.vectors import vector_texts
 from deuz_airflow.table.columns import ADDED, PARTS
 from deuz_airflow.table.environment import Location
 from deuz_airflow.table.output.footer import Footer, footer_in
@@ -33,11 +34,12 @@ _EARLY_MISFIT_MARK = "The answer does not fit the schema: "
 
 def columns_read_back(footer: Footer) -> set[str]:
     """Those that `answers_in` reads."""
-    return {footer.prefix + name for name in [*_READ_BACK, *_parts(footer)]}
+    return set(_columns_for(footer, _READ_BACK))
 
 
-def _parts(footer: Footer) -> list[str]:
-    return [] if footer.grouped_rows is None else [PARTS]
+def _columns_for(footer: Footer, names: list[str]) -> list[str]:
+    added = [footer.prefix + name for name in [*names, *[PARTS] * (footer.grouped_rows is not None)]]
+    return [*added, footer.vector_column] if footer.vector_column and "text" in names else added
 
 
 def read_back(location: Location, footer: Footer) -> Iterator[pa.RecordBatch]:
@@ -103,17 +105,19 @@ def open_published(location: Location, footer: Footer) -> Iterator[IO[bytes]]:
 
 def _read_columns(file: IO[bytes], footer: Footer, names: list[str]) -> Iterator[pa.RecordBatch]:
     parquet = pq.ParquetFile(file)
-    if {footer.prefix + name for name in [*_INDISPENSABLE, *_parts(footer)]} <= set(parquet.schema_arrow.names):
+    if set(_columns_for(footer, _INDISPENSABLE)) <= set(parquet.schema_arrow.names):
         yield from read_requests(parquet, footer, names)
 
 
 def read_requests(parquet: pq.ParquetFile, footer: Footer, names: list[str]) -> Iterator[pa.RecordBatch]:
     """These added columns for each row, and in place of a group that was cut, for each of its requests."""
-    read = [footer.prefix + name for name in [*names, *_parts(footer)]]
+    read = _columns_for(footer, names)
     for group in range(parquet.num_row_groups):
         table = parquet.read_row_group(group, read, use_threads=False)
         # A lender may have been saved without a column, or with another type for it, as pandas does to integers.
         found = dict(zip(table.column_names, table.columns, strict=True))
+        if footer.vector_column in found:
+            found[footer.prefix + "text"] = vector_texts(found[footer.vector_column])
         columns = [found.get(footer.prefix + name, pa.nulls(len(table))).cast(ADDED.field(name).type) for name in names]
         rows, parts = pa.table(columns, names), found.get(footer.prefix + PARTS)
         yield from (rows if parts is None else _with_parts(rows, parts.combine_chunks())).to_batches()

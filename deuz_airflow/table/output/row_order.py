@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from deuz_airflow.table.answers.kind import AnswerKind
-from deuz_airflow.table.answers.records import ANSWERS, read_answers
+from deuz_airflow.table.answers.records import ANSWERS, has_status, read_answers
 from deuz_airflow.table.chunks import joined, merged, row_bytes, spans
 from deuz_airflow.table.output.attempts import one_for_each_row, uncounted
 from deuz_airflow.table.output.late_prices import LatePrices
@@ -38,6 +38,12 @@ class RowOrder(RowAnswers):
             span = slice(start, start + chunk.num_rows)
             yield self._prices.fill(uncounted(chunk, self._repeats[file][span])), self.leaders[file][span]
             start = span.stop
+
+    def finished_texts(self) -> Iterator[str]:
+        """Of the plan's rows, in no order. It reads only as far as it is asked."""
+        for file in (file for file in self.leaders if not file.ignored):
+            for chunk, leaders in self.records(file):
+                yield from chunk["text"].filter(has_status(chunk, ["succeeded"]) & (leaders >= 0)).to_pylist()
 
     def sorted_records(self, kind: AnswerKind) -> Generator[pa.RecordBatch, None, None]:
         """One record for each row, all null where the row was never sent. No chunk ends within a group."""

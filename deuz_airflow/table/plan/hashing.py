@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from deuz_airflow.core.types.requests import RequestSettings
+from deuz_airflow.core.types.requests import Embedding, RequestSettings
 from deuz_airflow.table.options import StoredOptions
 from deuz_airflow.table.state.keys import KEY_BYTES, canonical
 
@@ -22,7 +22,8 @@ def hashed_settings(options: StoredOptions, schema_identity: str | None) -> dict
 
     But changing a hashed setting's default changes the hashes of those who give either value.
     """
-    settings = options.model_dump(include=set(RequestSettings.model_fields) - _NOT_HASHED, exclude_defaults=True)
+    names = {*RequestSettings.model_fields, "embed", *Embedding._fields} - _NOT_HASHED
+    settings = options.model_dump(include=names, exclude_defaults=True)
     return {"model": options.model, **settings, **({"output_schema": schema_identity} if schema_identity else {})}
 
 

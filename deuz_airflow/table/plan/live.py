@@ -20,6 +20,8 @@ def live_fingerprints(live: LiveOptions, kind: AnswerKind, model: str, at: float
     found = {}
     if kind.schema:
         found["output_schema"] = fingerprint(kind.schema.identity)
+    if live.embed:
+        found["embed"] = _ANY
     if live.prices is not None:
         found["prices"] = fingerprint(_sample_costs(live.prices, model, at))
     if live.shared_budget:

@@ -55,7 +55,9 @@ class Planner:
         self._folder, self._output = folder, folder.output
         self._kind, self._locate, self._clock = kind, locate, clock
 
-    def take_snapshot(self, stream: RequestStream, warnings: list[str], *, simulated: bool) -> Snapshot:
+    def take_snapshot(
+        self, stream: RequestStream, warnings: list[str], staging: str | None, *, simulated: bool
+    ) -> Snapshot:
         options, plan_id = stream.options, new_id(self._clock.now())
         plan = Plan(
             plan_id,
@@ -72,6 +74,7 @@ class Planner:
             cell_columns=stream.kept_rows.columns,
             hashes_cells=stream.kept_rows.hashes_cells,
             job=stream.job,
+            staging=staging,
             has_attachments=stream.attached is not None,
         )
         try:

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from deuz_airflow.core.billing.tokens import LIKELY_BYTES_PER_TOKEN, bytes_as_text, fewest_tokens
+from deuz_airflow.core.billing.tokens import LIKELY_BYTES_PER_TOKEN, bytes_as_text, fewest_tokens, text_tokens
 from deuz_airflow.core.text import counted
 from deuz_airflow.core.types.batches import new_token
 from deuz_airflow.core.types.requests import Content
@@ -17,6 +17,8 @@ from deuz_airflow.table.prompts.prompt import length_of
 
 _ROWS_NAMED = 10
 _HOW_TO_CUT = "With `group_by` on a column that tells rows apart, a long row is cut into parts."
+_HOW_TO_SHORTEN = "Shorten such texts in the prompt, or split them into rows."
+_LEAST_EMBEDDING_CONTEXT = 256
 
 
 class Sized(NamedTuple):
@@ -35,6 +37,7 @@ class Sizing:
         self._largest, self._frame = writer.model.host.max_request_bytes, self._line_size(" ", None)
         self._too_long: list[int] = []
         self._maybe_too_long: list[int] = []
+        self._may_be_cut: list[int] = []
         self._rows = 0
 
     def measure(
@@ -48,7 +51,10 @@ class Sizing:
                 if isinstance(content, list):
                     size[row] = own[row] + bytes_as_text(content, self._writer.can)
                     bound[row] = own[row] + max(stored[row], length_of(content))
-        faults = dict(self._check_context(size, contents, instructions))
+        is_strict = self._writer.can.cuts_long_text
+        faults = dict(
+            self._check_strictly(size, contents) if is_strict else self._check_context(size, contents, instructions)
+        )
         # JSON can make text six times as long, so only rows that come near the limit need to be encoded here.
         too_large = (stored > 0) & (6 * bound + self._frame > self._largest)
         for row in np.flatnonzero(too_large).tolist():
@@ -81,6 +87,15 @@ class Sizing:
                     f"The prompt is too long: {tokens:,} tokens or more, and the model's context is {self._context:,}.",
                 )
 
+    def _check_strictly(self, size: np.ndarray, contents: Sequence[Content | None]) -> Iterator[tuple[int, str]]:
+        """For a host that would cut a text short and say nothing. A row is sent only if it is sure to fit."""
+        most = self._context or _LEAST_EMBEDDING_CONTEXT
+        for row in np.flatnonzero(size > most).tolist():
+            if (tokens := text_tokens(str(contents[row]))) > most:
+                self._may_be_cut.append(self._rows + row)
+                if self._context:
+                    yield row, f"The text may be too long: up to {tokens:,} tokens, and the model reads only {most:,}."
+
     def _line_size(self, content: Content, instructions: str | None) -> int:
         last_possible = 999_999
         return len(self._writer.lines(new_token(), last_possible, [content], [instructions])[0])
@@ -93,8 +108,17 @@ class Sizing:
         ):
             if rows:
                 mend = _HOW_TO_CUT if self._whole else "Only text cells can be cut into parts."
+                mend = _HOW_TO_SHORTEN if self._writer.model.embeds else mend
                 context = f"the model's context of {self._context:,} tokens"
                 yield f"{named_rows(rows, self._whole)} {verdict} fit {context}. {outcome} {mend}"
+        if self._may_be_cut:
+            outcome = (
+                f"Such a row fails at no cost. {_HOW_TO_SHORTEN}"
+                if self._context
+                else 'To have such rows fail, give the model\'s limit as capabilities={"context_tokens": ...}.'
+            )
+            rows_named = named_rows(self._may_be_cut, self._whole)
+            yield f"{rows_named} may be too long for the model, whose host may cut a text short unasked. {outcome}"
 
 
 def named_rows(rows: Sequence[int], whole: str | None) -> str:

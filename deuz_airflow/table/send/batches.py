@@ -14,6 +14,7 @@ from deuz_airflow.core.money import dollars, to_usd
 from deuz_airflow.core.text import counted
 from deuz_airflow.core.types.batches import BatchStatus, new_token
 from deuz_airflow.core.wire.deadline import calls_end_by, end_of_calls
+from deuz_airflow.core.wire.gateway import Gateway
 from deuz_airflow.core.wire.http import ATTEMPTS
 from deuz_airflow.core.wire.spool import Spool
 from deuz_airflow.core.wire.status import UnreadableStatusError
@@ -45,21 +46,33 @@ class BatchRoute:
     url: str
     """Of the output, for messages."""
 
-    def send(self, rows: Indices, selector: Selector, queue: Queue) -> Selection:
+    def send(self, rows: Indices, selector: Selector, queue: Queue, backlog: int) -> Selection:
         """Send as many of the rows as fit: upload, then intent, then hold, then the paid call."""
-        options, in_flight = self.tracker.state.options, self.tracker.state.in_flight
-        gateway, token, chosen = self.connect(options.model), new_token(), Selection()
+        plan, in_flight, least = (
+            selector.snapshot.plan,
+            self.tracker.state.in_flight,
+            selector.writer.can.least_batch_requests,
+        )
+        options, token, chosen = plan.options, new_token(), Selection()
+        gateway = self.connect(options.model).speaking(embeds=options.embed)
         host, encode = gateway.model.host, partial(selector.writer.lines, token)
-        with closing(Spool(options.model)) as spool:
+        with closing(Spool(options.model, embeds=options.embed)) as spool:
             max_bytes = host.max_bytes - spool.size
             for lines, piece in selector.select(rows, encode, max_bytes, queue.tokens, alone=not in_flight):
                 spool.add(lines)
                 chosen += piece
-            if chosen:
-                upload_id, streak = gateway.upload(spool, token), queue.full_streak + 1
+            if len(chosen) < least:
+                return Selection(short_of=chosen.short_of, next_hold=chosen.next_hold, too_few=chosen.rows)
+            # What is left must make a batch too, or it would go at full price.
+            if not least <= backlog - least < len(chosen) < backlog:
+                upload_id, streak = gateway.upload(spool, token, plan.staging), queue.full_streak + 1
                 if batch := self.tracker.record_intent(token, selector, chosen, upload_id, streak):
                     self._create(batch, spool)
-        return chosen
+                return chosen
+        return self.send(rows[: backlog - least], selector, queue, backlog)
+
+    def _gateway(self, batch: Batch) -> Gateway:
+        return self.connect(batch.model).speaking(embeds=batch.embeds)
 
     def _create(self, batch: Batch, spool: Spool) -> None:
         deadline, rows = batch.sent_at + _CALL_STARTS_WITHIN, counted(batch.count, "row")
@@ -72,7 +85,7 @@ class BatchRoute:
         )
         try:
             with calls_end_by(lambda: end):
-                status = self.connect(batch.model).create(spool, batch.token, batch.upload_id, until=deadline)
+                status = self._gateway(batch).create(spool, batch.token, batch.upload_id, until=deadline)
         except RateLimitError as error:
             log.info("The provider's queue is full, so a batch of %s waits: %s", rows, error.provider_message)
             self.tracker.void(batch, NotMade(self.clock.now(), queue_full=True, retry_after=error.retry_after or 0))
@@ -141,6 +154,8 @@ class BatchRoute:
             advice = f"Nothing is sent again. To give the batch up, use `deuz resolve {self.url}`."
             raise BatchError(f"{error} {advice}", "stopped") from error
         except NotFoundError as error:
+            if self.tracker.has_closed(batch):
+                return
             if batch.abandoned:
                 give_up(self.tracker, batch)
                 return
@@ -161,8 +176,14 @@ class BatchRoute:
             return
         # Once downloads are known to fail, the waiting is done between steps, where it holds no worker.
         attempts = _QUICK_ATTEMPTS if any(each.failed_reads for each in self.tracker.state.in_flight) else ATTEMPTS
-        replies = self.connect(batch.model).replies(
-            status, batch.token, batch.count, priced_at=batch.received_at, partial=batch.abandoned, attempts=attempts
+        replies = self._gateway(batch).replies(
+            status,
+            batch.token,
+            batch.count,
+            priced_at=batch.received_at,
+            partial=batch.abandoned,
+            attempts=attempts,
+            upload_id=batch.upload_id,
         )
         self.tracker.collect(batch, replies, status, range(batch.count) if batch.abandoned else ())
 

@@ -9,14 +9,16 @@ from deuz_airflow.core.billing.records import Amount
 from deuz_airflow.core.billing.store import BudgetStore
 from deuz_airflow.core.errors import BudgetError
 from deuz_airflow.core.money import dollars, to_usd
-from deuz_airflow.table.environment import Environment
+from deuz_airflow.core.providers.hosts import parse_model
+from deuz_airflow.table.environment import Connect, Environment
 from deuz_airflow.table.options import LiveOptions, StoredOptions
 from deuz_airflow.table.state.records import State
 from deuz_airflow.table.terms.forecast import Forecast
 
 
 class Budgets:
-    def __init__(self, output_url: str, live: LiveOptions, environment: Environment) -> None:
+    def __init__(self, output_url: str, live: LiveOptions, environment: Environment, connect: Connect) -> None:
+        self._connect = connect
         self._scope_id = output_url
         self._prices, self.shared = live.prices, live.shared_budget
         self._database_url, self._clock = environment.database_url, environment.clock
@@ -30,7 +32,11 @@ class Budgets:
         return SqlBudgetStore(self._database_url(self.shared.conn_id), clock=self._clock)
 
     def rates(self, model: str, tier: Tier, at: float | None = None) -> Rates | None:
-        return rates_for(model, tier, self._clock.now() if at is None else at, self._prices)
+        at = self._clock.now() if at is None else at
+        # Only where the region matters, since a batch can be given up with no key at hand.
+        if parse_model(model).host.regional_percent != 100:
+            return self._connect(model).rates(tier, at)
+        return rates_for(model, tier, at, self._prices)
 
     def unspent(self, options: StoredOptions) -> Budget:
         """The run's budget before any of its own spending."""
@@ -61,7 +67,8 @@ class Budgets:
     def require_prices(self, options: StoredOptions) -> list[str]:
         """Refuse now, not at the fallback hour, a tier that the budget could not price. Gives any warnings."""
         budget = self.unspent(options)
-        tiers: set[Tier] = {options.tier, "standard"} if options.fallback_at is not None else {options.tier}
+        may_go_directly = options.fallback_at is not None or options.can.least_batch_requests > 1
+        tiers: set[Tier] = {options.tier, "standard"} if may_go_directly else {options.tier}
         warnings = (budget.require_price(options.model, self.rates(options.model, tier)) for tier in tiers)
         return sorted(set(filter(None, warnings)))
 

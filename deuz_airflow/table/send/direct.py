@@ -37,6 +37,8 @@ _SILENCE_SECONDS = 60
 _HEARTBEAT_SECONDS = 10
 _SAVE_SECONDS = 1
 _SHORTEST_SAMPLE_SECONDS = 0.05
+_TEXTS_IN_A_CALL, _TOKENS_IN_A_CALL = 100, 16_000
+"""The least that any host takes of each, where it embeds several texts at once."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,13 @@ class DirectRoute:
             chosen += piece
         if chosen and (batch := self.tracker.record_intent(new_token(), selector, chosen)):
             saved = Checkpoints(self.folder, batch, self.clock)
-            calls = Calls(self.connect(batch.model).ask, bodies, self.tracker.state.options.max_concurrency, self.clock)
+            gateway, sizes = self.connect(batch.model).speaking(embeds=batch.embeds), chosen.input_tokens
+
+            def ask(start: int, stop: int) -> list[Reply]:
+                return gateway.ask_together(bodies[start:stop], sizes[start:stop], start)
+
+            edges = _packed(sizes) if gateway.asks_together else range(len(bodies) + 1)
+            calls = Calls(ask, edges, self.tracker.state.options.max_concurrency, self.clock)
             if self._make(calls, saved):
                 self._collect(batch, saved)
                 saved.delete(keep_seal=False)
@@ -149,6 +157,16 @@ class DirectRoute:
         replies += [lost_reply(position, "The worker stopped while this call was in flight.") for position in lost]
         replies += [Reply(position, "skipped", billing="released", transient=True) for position in uncounted - lost]
         self.tracker.collect(batch, [replies], None, list(uncounted))
+
+
+def _packed(sizes: Sequence[int]) -> list[int]:
+    """Where each call's requests start, and where the last one's end."""
+    edges, tokens = [0], 0
+    for position, size in enumerate(sizes):
+        if tokens and (position - edges[-1] == _TEXTS_IN_A_CALL or tokens + size > _TOKENS_IN_A_CALL):
+            edges, tokens = [*edges, position], 0
+        tokens += size
+    return [*edges, len(sizes)]
 
 
 def _enough_calls(replies: int, seconds: float) -> int:

@@ -32,6 +32,8 @@ class Selection:
     short_of: Shortage | None = None
     next_hold: Amount = ZERO
     """The worst case of the first request that was left out."""
+    too_few: list[int] = field(default_factory=list)
+    """The rows that fitted, where the host takes no batch so small."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -77,7 +79,7 @@ class Selector:
     ) -> Iterator[tuple[list[bytes], Selection]]:
         """The front of `rows` that fits, encoded. It comes in pieces, since a batch may be too large for memory.
 
-        `alone` lets one row pass the queue's bound, since with no batch open the run could otherwise never end.
+        `alone` lets the smallest batch pass the queue's bound, since with none open the run could otherwise never end.
         """
         if self.tier == "standard":
             # Direct calls wait in memory, where a batch goes to disk.
@@ -89,8 +91,8 @@ class Selector:
             lines, tokens = encode(taken, contents, instructions), self.writer.input_tokens(contents, instructions)
             held = self.holds.input_tokens(tokens)
             pico, all_tokens = self.holds.pico(held), np.add(held, output_tokens)
-            if alone and not taken:
-                left["queue"] = max(left["queue"], tokens[0])
+            if alone and (lacking := self.writer.can.least_batch_requests - taken) > 0:
+                left["queue"] = max(left["queue"], sum(tokens[:lacking]))
             needs = {
                 "bytes": np.add(list(map(len, lines)), 1),  # One more for the separator.
                 "queue": np.array(tokens),

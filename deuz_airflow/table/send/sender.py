@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
+
 from deuz_airflow.core.billing.prices import Tier
 from deuz_airflow.core.billing.records import Amount
 from deuz_airflow.core.clock import Clock
@@ -109,19 +111,19 @@ class Sender:
         if reason := self._doom.reason(state, snapshot, backlog):
             self._journal.change_run(stopped=reason)
             return None
-        if state.options.tier == "standard" or state.run.is_past_fallback(now):
+        is_few = len(backlog) < state.options.can.least_batch_requests
+        if state.options.tier == "standard" or state.run.is_past_fallback(now) or is_few:
             if state.awaited:
                 return Blocked("Waiting for open work before calling directly")
-            announce("Calling the model directly")
-            self._connect(state.options.model).direct_patience = state.options.wait_timeout
-            selector = self._selector(snapshot, "standard", self._money)
-            chosen = self._direct.send(next_slice(state, backlog, marks_cache=selector.writer.marks_cache), selector)
+            chosen = self._send_directly(snapshot, announce)
         else:
             queue = queue_room(state, now)
             if now < queue.closed_until:
                 return Blocked("Waiting for room in the provider's queue", queue.closed_until)
             announce("Sending")
             chosen = self._send_batch(snapshot, queue)
+            if chosen.too_few and not self._may_find_room(chosen):
+                chosen = self._send_directly(snapshot, announce, np.array(chosen.too_few, np.int32))
         if chosen:
             return None
         if chosen.short_of != "budget":
@@ -130,6 +132,22 @@ class Sender:
             self._require_room_later(chosen.next_hold)
         return Blocked("Waiting for room in the budget", poll=self._budgets.shared is not None)
 
+    def _may_find_room(self, chosen: Selection) -> bool:
+        """Whether waiting can let more rows into a batch."""
+        room = self._budgets.current(self._journal.state).room()
+        return bool(self._journal.state.in_flight) or (chosen.short_of == "budget" and room.now != room.later)
+
+    def _send_directly(
+        self, snapshot: Snapshot, announce: Callable[[str], None], rows: Indices | None = None
+    ) -> Selection:
+        state = self._journal.state
+        announce("Calling the model directly")
+        self._connect(state.options.model).direct_patience = state.options.wait_timeout
+        selector = self._selector(snapshot, "standard", self._money)
+        if rows is None:
+            rows = next_slice(state, self._journal.backlog, marks_cache=selector.writer.marks_cache)
+        return self._direct.send(rows, selector)
+
     def _send_batch(self, snapshot: Snapshot, queue: Queue) -> Selection:
         state, money = self._journal.state, self._money
         if short_of := leaves_only_a_sliver(state.in_flight, queue, money):
@@ -137,7 +155,9 @@ class Sender:
         selector, writers = self._selector(snapshot, "batch", money), self.writers(snapshot)
         pace = next_batch(state, self._journal.backlog, selector, queue.tokens, may_tighten=writers.may_tighten)
         holds = replace(selector.holds, writer=self._writer(snapshot, "batch", pace.cap))
-        return self._batches.send(pace.rows, replace(selector, holds=holds, cuts=pace.cuts), queue)
+        return self._batches.send(
+            pace.rows, replace(selector, holds=holds, cuts=pace.cuts), queue, len(self._journal.backlog)
+        )
 
     @property
     def _money(self) -> Amount:

@@ -63,6 +63,7 @@ class Tracker:
             queue_full_streak=streak,
             cuts=selector.cuts,
             tight=output_tokens < plan.max_output_tokens,
+            embeds=plan.options.embed,
             seen=Experience(plan.job, frame_of(selector.writer), likely_tokens=likely),
         )
         write_holds(self._folder, batch, index.key.take(chosen.rows), chosen.hold_pico, tokens)
@@ -124,10 +125,15 @@ class Tracker:
         elif file:
             self._folder.delete([file.name])
 
+    def has_closed(self, batch: Batch) -> bool:
+        """Whether another worker has done so meanwhile, and so has removed its staged results."""
+        self._journal.refresh()
+        return not (now := self.state.batches.get(batch.token)) or not now.in_flight
+
     def _clean_up(self, batch: Batch) -> None:
         self._folder.delete([batch.holds_file])
         if batch.upload_id:
             try:
                 self._connect(batch.model).delete_upload(batch.upload_id)
             except BatchError as error:
-                log.warning("The upload %s was not deleted, and is left to expire: %s", batch.upload_id, error)
+                log.warning("The upload %s was not deleted, and is left for later: %s", batch.upload_id, error)

@@ -139,6 +139,7 @@ class Batch(_Stored, frozen=True):
     """Where it is made of rows that were cut short, how often each has been."""
     failed: int = 0
     """About how many of its requests ended for good with no usable answer."""
+    embeds: bool = False
     seen: Experience = Experience()
     """What was sent, and once it has ended, what its replies showed."""
 
@@ -248,6 +249,9 @@ class Plan(_Stored, frozen=True):
     """Whether the last of its `rows` columns is a hash of those cells."""
     job: str = ""
     """A fingerprint of the model, its settings, the schema, and the templates as they are written."""
+
+    staging: str | None = None
+    """The folder in which its batches' files are staged, for a host that needs one."""
 
     groups: int | None = None
     grouped_rows: int | None = None

@@ -50,7 +50,7 @@ class Writers:
     def may_tighten(self) -> bool:
         """Whether `max_output_tokens` does no more than cut an answer off. It can also bound or set the reasoning."""
         follows_cap = self.plain().model.host.effort_follows_cap and self.options.effort not in (None, "none")
-        return not (follows_cap or _OWN_REASONING.search(str(self.options.provider_options)))
+        return not (self.options.embed or follows_cap or _OWN_REASONING.search(str(self.options.provider_options)))
 
     def _can_cache(self, writer: RequestWriter) -> bool:
         least = writer.can.least_cached_tokens
@@ -73,4 +73,5 @@ class Writers:
             capabilities=options.capabilities,
             direct=tier == "standard",
             shared=self._shared,
+            embedding=options.embedding,
         )

@@ -18,11 +18,13 @@ from greenlet import getcurrent
 from deuz_airflow import BatchError, Limit, SharedBudget, SqlBudgetStore
 from deuz_airflow.table.state.records import Claim
 from deuz_airflow.testing import Answer, Simulator
+from tests.support.buckets import buckets_for, staging_for
 from tests.support.watched_store import watch_store
 from tests.table.engine.workers import Killed, SharedClock, Worker
 
 MODELS = ["openai:gpt-6-luna", "openai-chat:gpt-6-luna", "anthropic:claude-haiku-5-5", "gemini:gemini-3.8-flash"]
 MODELS += ["groq:openai/gpt-oss-20b", "mistral:mistral-small-latest"]
+MODELS += ["bedrock:us.anthropic.claude-haiku-5-5", "vertex:gemini-3.8-flash"]
 OUTPUT = "lake/labels.parquet"
 START = 1_798_848_000
 MOST_CALLS = 20_000
@@ -80,6 +82,15 @@ class Stage:
         self.run_of_batch = {}
         self.destroyed = []
         self.seen = Counter()
+        self.removed_results = {}
+        if staging := staging_for(self.model):
+            self.sim.least_records = chance.choice([1, 3]) if "bedrock" in self.model else 1
+            self.options |= staging | {"capabilities": {"least_batch_requests": self.sim.least_records}}
+
+    def on_bucket_call(self, operation, path, stage):
+        if (operation, stage) == ("delete", "before") and path in self.staged:
+            self.removed_results[path] = self.staged[path]
+        self.maybe_interrupt(longest_stall=4000)
 
     def move_files(self):
         """What someone does to the output between two tries."""
@@ -115,7 +126,7 @@ class Stage:
             getcurrent().last_seen_open = [batch for batch in looked_at if not batch.ended]
         # A create call that takes longer than the grace period to arrive is a stated limit of the promise.
         self.maybe_interrupt(longest_stall=50 if (call.operation, stage) == ("create", "before") else 4000)
-        if (call.operation, stage) == ("cancel", "before") and "gemini" in self.model:
+        if (call.operation, stage) == ("cancel", "before") and self.model.startswith("gemini"):
             # So is a Gemini batch that ends between the look and the cancel that follows it, and loses its results.
             hit = [batch for batch in self.batches_in(call) if batch.ended and batch in getcurrent().last_seen_open]
             self.destroyed += hit
@@ -259,7 +270,8 @@ class Stage:
             for team in SqlBudgetStore(self.ledger).scopes():
                 assert team.held.pico == 0, "a hold outlived its batch"
                 assert team.spent.usd - 1e-12 <= self.sim.bill <= team.spent.usd + team.unknown.usd + 1e-12
-                assert self.seen["direct"] or self.options["fallback_at"] or team.spent.usd == self.sim.bill
+                is_direct = any(request.tier == "standard" for request in self.sim.requests)
+                assert is_direct or self.options["fallback_at"] or team.spent.usd == self.sim.bill
         cancelled = {call.path for call in self.sim.calls if call.operation == "cancel"}
         assert all(any(batch.id in path for batch in self.sim.batches) for path in cancelled)
         assert len(self.tables) > 2 or self.options["fallback_at"] or not cancelled, "a batch was cancelled needlessly"
@@ -274,7 +286,9 @@ def play(world, seeds, **settings):
         with tempfile.TemporaryDirectory() as folder:
             for seed in seeds:
                 try:
-                    seen += world(seed, folder, **settings).play()
+                    stage = world(seed, folder, **settings)
+                    with buckets_for(stage.sim, stage.on_bucket_call) as stage.staged:
+                        seen += stage.play()
                 except Exception as error:
                     error.add_note(f"seed {seed}")
                     raise

@@ -132,6 +132,8 @@ class World(Stage):
         for name in [name for name in self.files if "/_deuz/" in name]:
             del self.files[name]
         self.files.update(self.state_backup)
+        # Results that a run has removed from the user's bucket have to be restored with its state.
+        self.staged.update(self.removed_results)
         self.claim = Claim("dag.task", "the last run")
         last = self.add_worker()
         self.run_workers()

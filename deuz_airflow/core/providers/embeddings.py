@@ -1,0 +1,164 @@
+"""Embeddings on each host. A reply's text is its vector, as little-endian float32 in base64, as OpenAI sends it."""
+
+import math
+import struct
+from binascii import b2a_base64
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from operator import attrgetter
+
+import msgspec
+
+from deuz_airflow.core.errors import BatchError
+from deuz_airflow.core.providers import gemini_content, openai_chat, openai_common
+from deuz_airflow.core.providers.base import Json, Metered, Packing, Protocol, Recipe, Wire, present
+from deuz_airflow.core.providers.codec import encode, plain
+from deuz_airflow.core.providers.gemini_content import Camel
+from deuz_airflow.core.providers.outcomes import Fault, answered, errored, unreadable
+from deuz_airflow.core.types.replies import Reply, Usage
+from deuz_airflow.core.types.requests import Embedding, Message
+
+_TASKS_IN_WORDS = {
+    "RETRIEVAL_QUERY": "search result",
+    "QUESTION_ANSWERING": "question answering",
+    "FACT_VERIFICATION": "fact checking",
+    "CODE_RETRIEVAL_QUERY": "code retrieval",
+    "CLASSIFICATION": "classification",
+    "CLUSTERING": "clustering",
+    "SEMANTIC_SIMILARITY": "sentence similarity",
+}
+
+
+def _as_text(values: str | list[float]) -> str:
+    if isinstance(values, str):
+        return values
+    try:
+        return b2a_base64(struct.pack(f"<{len(values)}f", *values), newline=False).decode()
+    except OverflowError:
+        return ""
+
+
+def _reply(vectors: Sequence[str | list[float]], usage: Usage | None) -> Reply:
+    return answered("succeeded", _as_text(vectors[0]), None, usage) if vectors else unreadable("no vector", usage)
+
+
+def _asked(recipe: Recipe, turns: list[Message]) -> tuple[str, Embedding]:
+    assert recipe.embedding
+    if recipe.embedding.task_type and recipe.can.task_type is None:
+        raise BatchError(f"{recipe.model} has no task types. Remove `task_type`.")
+    if (recipe.embedding.dimensions or 0) > (recipe.can.dimensions or math.inf):
+        raise BatchError(f"{recipe.model} gives at most {recipe.can.dimensions:,} dimensions. Lower `dimensions`.")
+    return turns[0].text, recipe.embedding
+
+
+class _Item(Wire):
+    embedding: str | list[float]
+    index: int = 0
+
+
+class _OpenAIBody(openai_chat.Envelope):
+    data: list[_Item] | None = None
+
+
+def _write_openai(recipe: Recipe, _: str | None, turns: list[Message], size_name: str, encoding: str | None) -> Json:
+    text, wanted = _asked(recipe, turns)
+    return present(model=recipe.model, input=text, **{size_name: wanted.dimensions}, encoding_format=encoding)
+
+
+def _read_openai(body: _OpenAIBody) -> Reply:
+    usage = body.usage.normalized() if body.usage else None
+    if body.error and not body.data:
+        return errored(body.error.inner.implied_status, body.error.inner, usage=usage)
+    return _reply([item.embedding for item in body.data or ()], usage)
+
+
+def _join_inputs(bodies: Sequence[bytes]) -> bytes:
+    requests = list(map(plain, bodies))
+    return encode(requests[0] | {"input": [request["input"] for request in requests]})
+
+
+def _openai_vectors(body: _OpenAIBody) -> list[str]:
+    items = sorted(body.data or (), key=attrgetter("index"))
+    return [_as_text(item.embedding) for place, item in enumerate(items) if item.index == place]
+
+
+def _openai_protocol(size_name: str, encoding: str | None) -> Protocol:
+    write = partial(_write_openai, size_name=size_name, encoding=encoding)
+    protocol = openai_common.protocol("/embeddings", write, _OpenAIBody, openai_chat.Tokens, _read_openai)
+    return replace(protocol, packing=Packing(_join_inputs, _openai_vectors), dearest_cache_write=lambda _: None)
+
+
+OPENAI = _openai_protocol("dimensions", "base64")
+# How Mistral lays out its base64 is not documented.
+MISTRAL = _openai_protocol("output_dimension", None)
+
+
+class _Values(Wire):
+    values: list[float]
+
+
+class _GoogleBody(Camel):
+    embedding: _Values | None = None
+    embeddings: list[_Values] | None = None
+    usage_metadata: gemini_content.Tokens | None = None
+    token_count: int | str | None = None
+    truncated: bool | None = None
+
+
+def _google_request(recipe: Recipe, turns: list[Message]) -> tuple[Json, Json]:
+    """The content, and the settings under the names that a batch has for them, which direct calls take too."""
+    text, (dimensions, task) = _asked(recipe, turns)
+    if task and recipe.can.task_type == "in-text":
+        lead = f"task: {_TASKS_IN_WORDS[task]} | query" if task in _TASKS_IN_WORDS else "title: none | text"
+        text, task = f"{lead}: {text}", None
+    return {"content": {"parts": [{"text": text}]}}, present(output_dimensionality=dimensions, task_type=task)
+
+
+def _write_gemini(recipe: Recipe, _: str | None, turns: list[Message]) -> Json:
+    content, settings = _google_request(recipe, turns)
+    return (
+        present(model=f"models/{recipe.model.removeprefix('models/')}" if recipe.direct else None) | content | settings
+    )
+
+
+def _write_vertex(recipe: Recipe, _: str | None, turns: list[Message]) -> Json:
+    content, settings = _google_request(recipe, turns)
+    return content | {"embed_content_config": settings | {"auto_truncate": False}}
+
+
+def _read_google(body: _GoogleBody) -> Reply:
+    usage = body.usage_metadata.normalized() if body.usage_metadata else None
+    if usage is None and str(body.token_count).isdecimal():
+        usage = Usage(int(str(body.token_count)))
+    if body.truncated:
+        return errored(400, Fault("The text is too long, and the model read only its start."), usage=usage)
+    return _reply([each.values for each in body.embeddings or filter(None, [body.embedding])], usage)
+
+
+_GOOGLE_PACKING = Packing(
+    lambda bodies: b'{"requests":[%b]}' % b",".join(bodies),
+    lambda body: [_as_text(each.values) for each in body.embeddings or ()],
+)
+GEMINI = replace(
+    gemini_content.protocol(":batchEmbedContents", _write_gemini, _GoogleBody, _read_google), packing=_GOOGLE_PACKING
+)
+VERTEX = replace(GEMINI, write=_write_vertex)
+VERTEX_SINGLE = replace(VERTEX, path=":embedContent", packing=None)
+
+
+class TitanBody(Metered):
+    embedding: list[float]
+    tokens: int | None = msgspec.field(default=None, name="inputTextTokenCount")
+
+    def normalized(self) -> Usage | None:
+        return None if self.tokens is None else Usage(self.tokens)
+
+
+def write_titan(recipe: Recipe, _: str | None, turns: list[Message]) -> Json:
+    text, wanted = _asked(recipe, turns)
+    return present(inputText=text, dimensions=wanted.dimensions)
+
+
+def read_titan(body: TitanBody) -> Reply:
+    return _reply([body.embedding], body.normalized())
