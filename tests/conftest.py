@@ -11,9 +11,10 @@ import pytest
 from tests.support.browser import chromium, window  # noqa: F401
 
 AIRFLOW_HOME = tempfile.mkdtemp(prefix="deuz-tests-")
+VENDORS = ("OPENAI_", "ANTHROPIC_", "GEMINI_", "GOOGLE_", "AZURE_", "OPENROUTER_", "GROQ_", "MISTRAL_", "VERTEX_")
 
 for name in list(os.environ):
-    if name.startswith(("OPENAI_", "ANTHROPIC_", "GEMINI_", "GOOGLE_", "AZURE_", "OPENROUTER_", "AIRFLOW", "AWS_")):
+    if name.startswith((*VENDORS, "AIRFLOW", "AWS_")):
         del os.environ[name]
 os.environ.update(
     AIRFLOW_HOME=AIRFLOW_HOME,

@@ -55,6 +55,7 @@ class Models:
             rates = self._own_rates(host, request) if switches.prices else None
             batch = request.batch_id is not None
             request.cost_usd = billing.cost_usd(host.name, model, result.tokens, batch=batch, at=priced_at, rates=rates)
+            request.cost_usd *= 1 if rates else host.price_factor
         return result
 
     def missing(self, host: Host, model: str) -> Rejection | None:

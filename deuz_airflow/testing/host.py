@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 import msgspec
@@ -38,6 +39,8 @@ class Host:
     keep_seconds: float = 30 * DAY
     batch_id: str = "batch_{}"
     """The form of its batch ids, from 32 hexadecimal digits or a `number`."""
+    price_factor: Decimal = Decimal(1)
+    """On its listed rates, where they depend on the region that a call names."""
     has_error_file: bool = False
     lists_unfinished: bool = True
     """Whether a row that never ran gets a line, and counts as failed."""

@@ -14,6 +14,7 @@ import pandas as pd
 
 from deuz_airflow import BatchClient, BatchRequest, run_table
 from deuz_airflow.testing import ManualClock, Simulator
+from tests.benchmarks.clouds import embeddings, hosts
 from tests.benchmarks.contenders import KEY
 from tests.benchmarks.dollars import dollars
 from tests.benchmarks.export import export
@@ -244,6 +245,8 @@ PARTS = {
         export,
         groups,
         attachments,
+        embeddings,
+        hosts,
         ten_million,
     )
 }

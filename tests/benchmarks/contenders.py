@@ -9,6 +9,7 @@ import logging
 import os
 import sys
 import time
+from base64 import b64decode
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from types import SimpleNamespace
@@ -27,7 +28,11 @@ def _options(job):
 
     source = SqlSource(job.source, QUERY) if job.source.startswith("sqlite:") else job.source
     given = {"source": source, "output_path": job.output, "model": job.model, "prompt": PROMPT}
-    return given | {"output_schema": SCHEMAS[job.schema], "max_output_tokens": CAP, **job.options}
+    return given | {"output_schema": SCHEMAS[job.schema], **_cap(job), **job.options}
+
+
+def _cap(job):
+    return {} if job.options.get("embed") else {"max_output_tokens": CAP}
 
 
 def run_table(job):
@@ -63,12 +68,13 @@ def _deuz(*arguments):
 
 
 def cli(job):
-    options = {"model": job.model, "prompt": PROMPT, "max_output_tokens": CAP, "base_url": job.url, **job.options}
-    options["output_schema"] = f"{tables.__name__}:{SCHEMAS[job.schema].__name__}"
+    options = {"model": job.model, "prompt": PROMPT, **_cap(job), "base_url": job.url, **job.options}
+    if (command := "embed" if options.pop("embed", False) else "run") == "run":
+        options["output_schema"] = f"{tables.__name__}:{SCHEMAS[job.schema].__name__}"
     options |= {"query": QUERY} if job.source.startswith("sqlite:") else {}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     os.environ["OPENAI_API_KEY"] = KEY
-    return json.loads(_deuz("run", job.source, job.output, "--json", *flags))["rows_by_status"]["succeeded"]
+    return json.loads(_deuz(command, job.source, job.output, "--json", *flags))["rows_by_status"]["succeeded"]
 
 
 def _prompts(frame):
@@ -153,17 +159,43 @@ def sdk_script(job):
     return _join_and_write(job, frame, answers)
 
 
-def _ask_openai(job, model, prompts, schema):
+def _openai_batch(job, url, bodies):
     import openai
 
-    api, url = openai.OpenAI(api_key=KEY, base_url=job.url), "/v1/chat/completions"
+    api = openai.OpenAI(api_key=KEY, base_url=job.url)
+    lines = (json.dumps({"custom_id": str(n), "method": "POST", "url": url, "body": body}) for n, body in bodies)
+    upload = api.files.create(file=("requests.jsonl", "\n".join(lines).encode()), purpose="batch")
+    batch = api.batches.retrieve(api.batches.create(input_file_id=upload.id, endpoint=url, completion_window="24h").id)
+    return map(json.loads, api.files.content(batch.output_file_id).content.splitlines())
+
+
+def embedding_script(job):
+    """As `sdk_script`. A batch gives floats unless it is asked for base64, which the SDK does only for direct calls."""
+    import numpy as np
+    import pandas as pd
+
+    frame, encoding = pd.read_parquet(job.source), job.options["encoding"]
+    common = {"model": job.model.partition(":")[2], "encoding_format": encoding}
+    bodies, rows = [(n, {**common, "input": text}) for n, text in enumerate(_prompts(frame))], []
+    for first in range(0, len(bodies), 50_000):
+        for line in _openai_batch(job, "/v1/embeddings", bodies[first : first + 50_000]):
+            body = line["response"]["body"]
+            given = body["data"][0]["embedding"]
+            vector = np.array(given, "f4") if encoding == "float" else np.frombuffer(b64decode(given), "f4")
+            rows.append(
+                {"index": int(line["custom_id"]), "embedding": vector, "tokens": body["usage"]["prompt_tokens"]}
+            )
+    joined = frame.join(pd.DataFrame(rows).set_index("index"))
+    joined["cost_usd"] = joined["tokens"] * 0.01 / 1e6
+    joined.to_parquet(job.output)
+    return int(joined["embedding"].notna().sum())
+
+
+def _ask_openai(job, model, prompts, schema):
     shape = {"type": "json_schema", "json_schema": {"name": "ticket", "schema": schema, "strict": True}}
     common = {"model": model, "max_completion_tokens": CAP, "response_format": shape}
     bodies = ({**common, "messages": [{"role": "user", "content": prompt}]} for prompt in prompts)
-    lines = (json.dumps({"custom_id": str(n), "method": "POST", "url": url, "body": b}) for n, b in enumerate(bodies))
-    upload = api.files.create(file=("requests.jsonl", "\n".join(lines).encode()), purpose="batch")
-    batch = api.batches.retrieve(api.batches.create(input_file_id=upload.id, endpoint=url, completion_window="24h").id)
-    for line in map(json.loads, api.files.content(batch.output_file_id).content.splitlines()):
+    for line in _openai_batch(job, "/v1/chat/completions", enumerate(bodies)):
         body = line["response"]["body"]
         usage = body["usage"]
         yield (

@@ -23,6 +23,7 @@ AZURE = "azure:nightly"
 OPENROUTER = "openrouter:anthropic/claude-haiku-5.5:floor"
 PROTOCOLS = [RESPONSES, CHAT, CLAUDE, GEMINI]
 GROQ, MISTRAL = "groq:openai/gpt-oss-120b", "mistral:mistral-small-latest"
+BEDROCK, VERTEX = "bedrock:us.anthropic.claude-haiku-5-5", "vertex:gemini-3.8-flash"
 HOSTS = [*PROTOCOLS, AZURE, OPENROUTER, GROQ, MISTRAL]
 
 PNG = b"\x89PNG\r\n\x1a\n\xfb\xff synthetic"

@@ -53,7 +53,7 @@ def _command(protocol, port):
 
 
 @contextmanager
-def _emulator(protocol, folder):
+def emulator(protocol, folder):
     port = free_port()
     variables, log = os.environ | {"AZURITE_ACCOUNTS": f"{ACCOUNT}:{KEY}"}, folder / "log"
     with (
@@ -78,7 +78,7 @@ def _listens(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def _options(protocol, url):
+def options_for(protocol, url):
     """For the store's fsspec library. Each names credentials, so that no library goes looking for some."""
     azure = f"DefaultEndpointsProtocol=http;AccountName={ACCOUNT};AccountKey={KEY};BlobEndpoint={url}/{ACCOUNT};"
     return {
@@ -109,7 +109,7 @@ class Store:
         if self.protocol == "gs":
             extra = {"is_anonymous": True, "project": "test", "gcs.endpoint": url}
             return {"conn_type": "google_cloud_platform", "extra": extra}
-        return {"conn_type": "wasb", "extra": _options("abfs", url)}
+        return {"conn_type": "wasb", "extra": options_for("abfs", url)}
 
     def put(self, key, data):
         self.client.pipe_file(f"{self.name}/{key}", data)
@@ -127,17 +127,17 @@ class Store:
 def emulators(tmp_path_factory):
     """Gives the relay of a protocol's emulator, which is started when first asked for."""
     with ExitStack() as running:
-        yield cache(lambda protocol: running.enter_context(_emulator(protocol, tmp_path_factory.mktemp(protocol))))
+        yield cache(lambda protocol: running.enter_context(emulator(protocol, tmp_path_factory.mktemp(protocol))))
 
 
 @pytest.fixture
 def store(request, emulators, monkeypatch):
     """An empty bucket. URLs with no connection lead to it, in this process and in those it starts."""
     protocol, relay = request.param, emulators(request.param)
-    direct = _options(protocol, f"http://127.0.0.1:{relay.store_port}")
+    direct = options_for(protocol, f"http://127.0.0.1:{relay.store_port}")
     made = Store(protocol, f"test-{uuid.uuid4().hex}", relay, fsspec.filesystem(protocol, **direct))
     made.client.mkdir(made.name)
-    options = _options(protocol, relay.url)
+    options = options_for(protocol, relay.url)
     monkeypatch.setenv(f"FSSPEC_{protocol.upper()}", json.dumps(options))
     # Were the options ever passed by, these would still keep a client on loopback.
     monkeypatch.setenv("STORAGE_EMULATOR_HOST", relay.url)

@@ -23,6 +23,7 @@ IN_CLOUDS = [BEDROCK, CONVERSE, VERTEX, VERTEX_CLAUDE]
 WATCHED = "watched://lake/labels.parquet"
 on_each_protocol = pytest.mark.parametrize("model", PROTOCOLS)
 on_each_provider = pytest.mark.parametrize("model", [OPENAI, ANTHROPIC, GEMINI, GROQ, MISTRAL, BEDROCK, VERTEX])
+on_each_that_serves_files = pytest.mark.parametrize("model", [OPENAI, ANTHROPIC, GEMINI, GROQ, MISTRAL])
 on_the_big_three = pytest.mark.parametrize("model", [OPENAI, ANTHROPIC, GEMINI])
 
 GUIDE = "".join(
@@ -80,7 +81,9 @@ class Job:
         given = {"source": source, "output_path": self.output, "model": self.model, "prompt": "{{ row.text }}"}
         url = self.sim.base_url(self.model)
         environment = Environment(self.sim.api_key, url, transport=self.sim.transport, clock=self.clock)
-        return run_to_end(TableOptions.check(given | staging_for(self.model) | options), environment, on_progress, claim)
+        return run_to_end(
+            TableOptions.check(given | staging_for(self.model) | options), environment, on_progress, claim
+        )
 
     def kill(self, operation, stage, source, *, after_calls=0, **options):
         """Run until the given HTTP call, and die there. In-process, so that the hook's exception reaches the run."""

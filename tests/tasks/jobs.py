@@ -60,3 +60,10 @@ def release_after(sim, looks):
             sim.release()
 
     sim.on_call = count
+
+
+def aws_role(sim):
+    """The fields of an `aws` connection that assumes a role at the simulator, and so has credentials that expire."""
+    extra = {"role_arn": "arn:aws:iam::123456789012:role/worker", "region_name": "eu-west-1"}
+    extra["service_config"] = {"sts": {"endpoint_url": f"{sim.url}/sts"}}
+    return {"conn_type": "aws", "login": sim.api_key, "password": sim.secret_key, "extra": extra}

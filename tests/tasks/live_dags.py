@@ -18,3 +18,14 @@ with DAG("one_task"):
         retries=1,
         retry_delay=timedelta(0),
     )
+
+with DAG("keyless"):
+    DeuzBatchOperator(
+        task_id="label",
+        deuz_conn_id="keyless",
+        model="bedrock:us.anthropic.claude-haiku-5-5",
+        source="{{ dag_run.conf.source }}",
+        output_path="{{ dag_run.conf.output_path }}",
+        prompt="{{ row.body }}",
+        poll_interval=0.5,
+    )

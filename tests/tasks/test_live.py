@@ -12,7 +12,8 @@ import pytest
 
 from deuz_airflow.testing import Answer, Simulator
 from tests.support.airflow_server import EXAMPLE_DAGS, connection_to, database_dump, running_airflow
-from tests.tasks.jobs import calls, column, tickets, write
+from tests.support.s3 import bucket, s3_endpoint  # noqa: F401
+from tests.tasks.jobs import aws_role, calls, column, tickets, write
 
 pytestmark = pytest.mark.live_airflow
 
@@ -200,3 +201,35 @@ def test_airflows_backfill_command_summarises_past_days_at_batch_prices(airflow,
     assert airflow.until(states, "the backfill") == ["success"] * 2
     assert column(tmp_path / "customers", "llm_tier") == ["batch"] * 2
     assert sorted(path.name for path in (tmp_path / "digest").iterdir()) == [f"ds={day}" for day in days]
+
+
+def test_a_deferred_run_outlives_its_credentials_and_none_is_kept(airflow, sim, bucket, tmp_path):  # noqa: F811
+    def add(conn_id, extra, **fields):
+        airflow.call("POST", "/connections", {"connection_id": conn_id, "extra": json.dumps(extra), **fields})
+
+    def accepted():
+        return {call.headers["x-amz-security-token"] for call in calls(sim, "status")[looks:] if call.status == 200}
+
+    add("cloud", **aws_role(sim))
+    add("lake", {"endpoint_url": bucket.endpoint}, conn_type="aws", login="dummy", password="dummy")
+    extra = {"cloud_conn_id": "cloud", "batch_role_arn": "arn:aws:iam::123456789012:role/batches"}
+    add("keyless", extra, conn_type="deuz", host=sim.base_url("bedrock:any"))
+    sim.stick()
+    batches, bill, looks = len(sim.batches), sim.bill, len(calls(sim, "status"))
+    conf = table_conf(tmp_path, range(120)) | {"output_path": f"s3://lake@{bucket.name}/ds=2027-01-01/labels.parquet"}
+    run = airflow.trigger("keyless", conf)
+    run.until("label", "deferred")
+    # The simulator's clock jumps past each token's end, which botocore can't foresee.
+    for renewals in range(2, 5):
+        sim.clock_skew += sim.token_seconds
+        airflow.until(lambda renewals=renewals: len(accepted()) >= renewals, "a call with new credentials")
+    sim.release()
+    assert run.finish() == "success"
+
+    summary = run.xcom("label")
+    assert (summary["rows_by_status"]["succeeded"], len(sim.batches)) == (120, batches + 1)
+    assert summary["spent_usd"] == pytest.approx(sim.bill - bill)
+    assert "cannot follow" not in run.log("label")
+    assert not [key for key in bucket.keys() if "staging" in key]  # noqa: SIM118
+    kept = [airflow.logs(), database_dump(airflow.home), *(str(bucket.get(key)) for key in bucket.keys())]  # noqa: SIM118
+    assert not [secret for secret in (*sim.tokens, sim.secret_key) for text in kept if secret in text]

@@ -56,7 +56,7 @@ def test_parsing_and_triggers_load_nothing_heavy():
     [
         ({"max_attempts": 0}, "`max_attempts`"),
         ({"budget_usd": -1}, "`budget_usd`"),
-        ({"model": "bedrock:x"}, "prefix 'bedrock'"),
+        ({"model": "together:x"}, "prefix 'together'"),
         ({"output_schema": "Mood"}, "`output_schema`"),
     ],
 )

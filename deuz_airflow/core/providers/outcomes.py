@@ -25,7 +25,8 @@ BATCH_FAILED = "The batch failed: "
 # Gemini words an ordinary rate limit as "check your plan and billing details", so "billing" alone proves nothing.
 _NO_CREDIT = re.compile(
     r"credit[ _]balance|insufficient[ _](quota|credits)|billing_(error|hard_limit)|spend(ing)?[ _](limit|cap)"
-    r"|usage_limit_exceeded|API usage limits|credits are depleted|out of credit",
+    r"|usage_limit_exceeded|API usage limits|credits are depleted|out of credit"
+    r"|INVALID_PAYMENT_INSTRUMENT|requires billing to be enabled",
     re.IGNORECASE,
 )
 _BAD_KEY = re.compile(r"API key not valid|API_KEY_INVALID|API key expired")

@@ -32,8 +32,8 @@ class Cloud(ABC):
     variables: ClassVar[Mapping[str, str]] = {}
     """Its settings, each with the environment variable that stands in for it."""
 
-    def __init__(self, host: Host, given: Mapping[str, Any], *, has_key: bool) -> None:
-        self._title, self._given, self._has_key = host.title, given, has_key
+    def __init__(self, host: Host, given: Mapping[str, Any]) -> None:
+        self._title, self._given = host.title, given
         self._lock = threading.RLock()
         self._found: Any = None
         self._was_refused = False
@@ -41,7 +41,7 @@ class Cloud(ABC):
     def default_url(self) -> str | None:
         return None
 
-    def place(self, url: str) -> Place:
+    def place(self, url: str, *, signs_in: bool) -> Place:
         return Place(url, url)
 
     def sign(self, request: httpx.Request) -> Mapping[str, str]:
@@ -110,7 +110,7 @@ class Aws(Cloud):
     def default_url(self) -> str:
         return f"https://bedrock.{self._region()}.amazonaws.com"
 
-    def place(self, url: str) -> Place:
+    def place(self, url: str, *, signs_in: bool) -> Place:
         runtime = re.sub(r"^https://bedrock(?=(-fips)?\.[\w-]+\.(amazonaws\.com|api\.aws)$)", r"\g<0>-runtime", url)
         given = os.environ.get("AWS_ENDPOINT_URL_BEDROCK_RUNTIME", "").rstrip("/")
         return Place(url, given or runtime, batch_role_arn=self._setting("batch_role_arn"))
@@ -149,9 +149,9 @@ class Google(Cloud):
             return f"https://aiplatform.{location}.rep.googleapis.com"
         return f"https://{'' if location == 'global' else location + '-'}aiplatform.googleapis.com"
 
-    def place(self, url: str) -> Place:
+    def place(self, url: str, *, signs_in: bool) -> Place:
         project: str | None = self._setting("project")
-        if not (project or self._has_key):
+        if signs_in and not project:
             project = _pair(self._credentials())[1]
         return Place(url, url, self._required("project", project, re.compile(r"[\w.:-]+")), self._location())
 
@@ -199,7 +199,7 @@ class Azure(Cloud):
 CLOUDS: dict[str | None, type[Cloud]] = {"aws": Aws, "google": Google, "azure": Azure}
 
 
-def open_cloud(host: Host, given: Mapping[str, Any] | None, *, has_key: bool) -> Cloud | None:
+def open_cloud(host: Host, given: Mapping[str, Any] | None) -> Cloud | None:
     kind = CLOUDS.get(host.cloud)
     known = [*kind.variables, "credentials"] if kind else []
     if given is not None and not isinstance(given, Mapping):
@@ -207,4 +207,4 @@ def open_cloud(host: Host, given: Mapping[str, Any] | None, *, has_key: bool) ->
     if unknown := [name for name in given or () if name not in known]:
         mend = f"It takes {', '.join(known)}, and headers go under `headers`" if known else "It takes an API key"
         raise BatchError(f"{host.title} has no setting {unknown[0]!r}, in `cloud` or in a connection's extras. {mend}.")
-    return kind(host, given or {}, has_key=has_key) if kind else None
+    return kind(host, given or {}) if kind else None

@@ -39,7 +39,7 @@ class Credentials:
     ) -> None:
         self.headers = host.headers | _checked(headers) if headers else dict(host.headers)
         has_key = bool(api_key) or any(name in self.headers for name in _KEY_HEADERS)
-        in_cloud = open_cloud(host, cloud, has_key=has_key)
+        in_cloud = open_cloud(host, cloud)
         given_url = base_url or os.environ.get(host.base_url_variable) or host.base_url
         if not (given_url := given_url or (in_cloud.default_url() if in_cloud else None)):
             raise BatchError(f"{host.title} needs your endpoint. Give base_url, or set {host.base_url_variable}.")
@@ -53,7 +53,7 @@ class Credentials:
             self.headers[host.key_header] = f"Bearer {api_key}" if host.key_header == "authorization" else api_key
         self.has_key = has_key or signs_in or bool(api_key)
         self.sign_in = in_cloud if signs_in else None
-        self.place = in_cloud.place(self.url) if in_cloud else Place(self.url, self.url)
+        self.place = in_cloud.place(self.url, signs_in=signs_in) if in_cloud else Place(self.url, self.url)
         self._api_key, self._is_in_cloud = api_key, in_cloud is not None
         self._signed: list[str] = []
         """The latest secrets that signing has given."""

@@ -108,8 +108,8 @@ class BatchRoute:
             self.tracker.attach(batch, search.found.id)
         elif gateway.key_id != batch.key_id:
             raise BatchError(
-                f"A batch of {rows} may have been made under another API key, and this key does not list it. Nothing "
-                f"is sent again. Go back to the earlier key, or use `deuz resolve {self.url}`.",
+                f"A batch of {rows} may have been made under another API key, account or region, and is not listed "
+                f"here. Nothing is sent again. Go back to the earlier one, or use `deuz resolve {self.url}`.",
                 "stopped",
             )
         elif self._age(batch, asked_at) > _CALL_STARTS_WITHIN + _GRACE_SECONDS and not search.undecided:
@@ -159,9 +159,8 @@ class BatchRoute:
             if batch.abandoned:
                 give_up(self.tracker, batch)
                 return
-            cause = (
-                "It may have been deleted" if gateway.key_id == batch.key_id else "It was sent under another API key"
-            )
+            is_same = gateway.key_id == batch.key_id
+            cause = "It may have been deleted" if is_same else "It was sent under another API key, account or region"
             raise BatchError(
                 f"The provider does not know batch {batch_id} or its results ({error.provider_message}). {cause}. "
                 f"Nothing is sent again. Use the key that sent it, or give it up with `deuz resolve {self.url}`.",

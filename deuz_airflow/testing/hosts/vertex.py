@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from decimal import Decimal
 from functools import partial
 from typing import Annotated, Any, Literal
 
@@ -67,7 +68,9 @@ def create(backend: Backend, host: Host, call: Call, parent: str) -> Response:
         requests, fault = vertex_rows.read_lines(publisher, model, texts), None
     except Rejection as rejection:
         requests, fault = [], rejection.message
-    host = replace(host, line=partial(vertex_rows.line, echoes_key=backend.switches.vertex_echoes_key))
+    host = replace(
+        _priced(host, parent, model), line=partial(vertex_rows.line, echoes_key=backend.switches.vertex_echoes_key)
+    )
     # A manual clock can give two jobs the same time, but each has a folder of its own.
     moment = rfc3339(backend.now() + len(backend.batches) / 10**6)
     folder = f"{order.output_config.gcs_destination.output_uri_prefix.rstrip('/')}/prediction-model-{moment}"
@@ -80,6 +83,11 @@ def create(backend: Backend, host: Host, call: Call, parent: str) -> Response:
     else:
         backend.start(batch, "Quota exceeded for concurrent batch prediction jobs.")
     return response
+
+
+def _priced(host: Host, parent: str, model: str) -> Host:
+    is_listed = parent.endswith("/global") or model == "gemini-embedding-001"
+    return host if is_listed else replace(host, price_factor=Decimal("1.1"))
 
 
 def _served_model(backend: Backend, host: Host, parent: str, name: str) -> tuple[str, str]:
@@ -175,25 +183,25 @@ def delete(backend: Backend, host: Host, call: Call, parent: str, job_id: str) -
 def generate(backend: Backend, host: Host, call: Call, parent: str, model: str) -> Response:
     labels_in(decode_fields(call.body))
     request = gemini_requests.read_direct(model, call.body, labelled=True)
-    return json_response(vertex_rows.gemini_reply(request, backend.direct(host, request)))
+    return json_response(vertex_rows.gemini_reply(request, backend.direct(_priced(host, parent, model), request)))
 
 
 def embed(backend: Backend, host: Host, call: Call, parent: str, model: str) -> Response:
-    result = backend.direct(host, gemini_embeddings.read(model, call.body, vertex=True))
+    result = backend.direct(_priced(host, parent, model), gemini_embeddings.read(model, call.body, vertex=True))
     return json_response(gemini_embeddings.reply(result, vertex=True))
 
 
 def embed_many(backend: Backend, host: Host, call: Call, parent: str, model: str) -> Response:
     if model.startswith("gemini-embedding-2"):
         host = replace(host, most_inputs=1)
-    results = backend.embed(host, gemini_embeddings.read_many(model, call.body, vertex=True))
+    results = backend.embed(_priced(host, parent, model), gemini_embeddings.read_many(model, call.body, vertex=True))
     return json_response(gemini_embeddings.reply_to_many(results, vertex=True))
 
 
 def raw_predict(backend: Backend, host: Host, call: Call, parent: str, model: str) -> Response:
     try:
         request = vertex_rows.read_claude(model, call.body)
-        return json_response(anthropic.message(request, backend.direct(host, request)))
+        return json_response(anthropic.message(request, backend.direct(_priced(host, parent, model), request)))
     except Rejection as rejection:
         if rejection.status != 400:
             raise

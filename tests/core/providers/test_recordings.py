@@ -7,9 +7,11 @@ from itertools import count
 from pathlib import Path
 
 import httpx
+import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
-from deuz_airflow import NotFoundError, Usage
+from deuz_airflow import NotFoundError, Usage, embed_table
 from deuz_airflow.core.wire.spool import Spool
 from tests.core.common import CHAT, CLAUDE, GEMINI, MISTRAL, RESPONSES, TOKEN, all_replies, canned, read_file
 
@@ -154,3 +156,40 @@ def test_the_recorded_openai_listing_is_paged_to_our_batch():
     gateway = canned(CHAT, lambda request: httpx.Response(200, json=pages[request.url.params.get("after")]))
     found = gateway.find(TOKEN, 1, first["data"][0]["created_at"]).found
     assert (found.id, found.state) == (second["data"][4]["id"], "completed")
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "tokens"),
+    [
+        ("openai-direct", "openai:text-embedding-3-small", [7]),
+        ("openai-batch", "openai:text-embedding-3-small", [6, 7]),
+        ("mistral-direct", "mistral:mistral-embed", [11]),
+        ("gemini-direct", "gemini:gemini-embedding-001", [None]),
+        ("titan-direct", "bedrock:amazon.titan-embed-text-v2:0", [8]),
+    ],
+)
+def test_recorded_embeddings_are_read(name, model, tokens, tmp_path):
+    *earlier, last = bodies(f"embeddings/{name}.http")
+    recorded = [json.loads(line)["response"]["body"] for line in last.splitlines()] if earlier else [last]
+    first = (recorded[0].get("data") or recorded[0].get("embeddings") or recorded)[0]
+    vector = np.array(first.get("embedding") or first["values"])
+
+    def reply(request):
+        if not earlier:
+            return httpx.Response(200, json=last)
+        if request.url.path.endswith("/files"):
+            reply.token = re.search(rb'"custom_id":"(\w+)-', request.read())[1].decode()
+            return httpx.Response(200, json=earlier[0])
+        if request.url.path.endswith("/content"):
+            return httpx.Response(200, text=last.replace('"custom_id": "', f'"custom_id": "{reply.token}-'))
+        return httpx.Response(200, json=earlier[-1])
+
+    wiring = {"api_key": "a-test-key", "base_url": "http://127.0.0.1:0", "transport": httpx.MockTransport(reply)}
+    options = {"model": model, "dimensions": len(vector), "tier": "batch" if earlier else "standard"}
+    rows = [{"text": f"text {n}"} for n in range(len(tokens))]
+    embed_table(rows, tmp_path / "out.parquet", prompt="{{ row.text }}", **options, **wiring)
+    found = pq.read_table(tmp_path / "out.parquet").to_pydict()
+    assert found["embedding"][0] == pytest.approx(vector / np.linalg.norm(vector), abs=1e-5)
+    assert found["llm_input_tokens"] == tokens
+    # The batch asked for a second vector of another size.
+    assert found["llm_error"][1:] == [] or "has 256 dimensions" in found["llm_error"][1]

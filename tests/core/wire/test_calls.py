@@ -112,7 +112,7 @@ def test_a_cost_that_openrouter_reports_for_a_direct_call_is_the_cost(sim, gatew
     assert reply.served_by
 
 
-@pytest.mark.parametrize("model", ["bedrock:anthropic.claude-v9:0", "vertex:gemini-3.8-flash", "gpt-6-luna"])
+@pytest.mark.parametrize("model", ["together:qwen", "gpt-6-luna"])
 def test_other_prefixes_are_unsupported(model):
     with pytest.raises(BatchError, match="openai:, openai-chat:, anthropic:, gemini:, azure:, openrouter:") as raised:
         BatchClient(model, api_key="key")

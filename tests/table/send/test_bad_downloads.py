@@ -6,7 +6,7 @@ import pytest
 from deuz_airflow import BatchError
 from deuz_airflow.table.environment import Environment
 from deuz_airflow.table.repair import abandon_batch
-from tests.table.conftest import ANTHROPIC, CHAT, GEMINI, MISTRAL, OPENAI, on_each_provider, tickets
+from tests.table.conftest import ANTHROPIC, CHAT, GEMINI, MISTRAL, OPENAI, on_each_that_serves_files, tickets
 
 ROWS = tickets(10)
 HOUR = 3600
@@ -87,7 +87,7 @@ def test_one_unreadable_batch_holds_up_no_other(job):
     assert [batch.size for batch in job.sim.batches] == [5, 5, 5]
 
 
-@on_each_provider
+@on_each_that_serves_files
 @pytest.mark.parametrize(
     "change",
     [
@@ -106,7 +106,7 @@ def test_a_proxy_that_spoils_each_download_alike_causes_no_resend(job, change):
     assert_paid_once(job)
 
 
-@on_each_provider
+@on_each_that_serves_files
 @pytest.mark.parametrize(
     "spoil",
     [
@@ -133,7 +133,7 @@ def test_the_finished_rows_of_an_expired_batch_are_not_bought_again(job, kind, o
     assert_paid_once(job)
 
 
-@on_each_provider
+@on_each_that_serves_files
 @on_each_garble
 def test_the_finished_rows_of_a_cancelled_batch_are_not_bought_again(job, kind):
     job.sim.stick(0.5)
@@ -148,7 +148,7 @@ def test_the_lines_of_the_error_file_do_not_stand_in_for_an_empty_output_file(jo
     stops(job, transport=rewriting(job, lambda lines: [line for line in lines if b"batch_expired" in line]))
 
 
-@on_each_provider
+@on_each_that_serves_files
 @pytest.mark.parametrize(("where", "content_length"), [("line-end", False), ("mid-line", False), ("mid-line", True)])
 def test_abandoning_a_batch_that_is_always_cut_pays_only_for_the_lines_past_the_cut(job, where, content_length):
     def cut_the_first_batch_only(call, stage):

@@ -1,5 +1,6 @@
 import io
 import itertools
+import re
 import signal
 import threading
 import time
@@ -96,7 +97,7 @@ def test_at_the_fallback_time_a_stuck_batch_is_cancelled_and_only_then_is_the_re
     assert set(costs["standard"]) == {2 * costs["batch"][0]}
     assert job.calls("cancel")[0].at == started + 6 * 3600
     assert job.sim.batches[0].ended_at <= job.calls("direct")[0].at <= started + 6 * 3600 + 1800 + 60
-    assert "gemini" in job.model or any("cancel" in progress.phase.lower() for progress in seen)
+    assert "gemini" in job.model or any(re.search("(?i)cancel|stopping", progress.phase) for progress in seen)
 
 
 def test_a_fallback_time_that_is_past_at_the_start_means_no_fallback(job, caplog):

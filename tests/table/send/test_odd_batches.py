@@ -11,10 +11,12 @@ HOUR = 3600
 
 
 def name_of(batch):
-    return batch.get("id") or batch["name"].removeprefix("batches/")
+    return (batch.get("id") or batch.get("jobArn") or batch["name"]).rpartition("/")[2]
 
 
 def spoilt(batch):
+    if "state" in batch:
+        return batch | {"state": {"code": 7}}
     if "name" in batch:
         return batch | {"metadata": batch["metadata"] | {"state": {"code": 7}}}
     return batch | {"processing_status" if "processing_status" in batch else "status": {"code": 7}}

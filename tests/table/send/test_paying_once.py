@@ -7,7 +7,7 @@ import pytest
 from deuz_airflow import BatchError
 from deuz_airflow.table.environment import Environment
 from deuz_airflow.table.repair import abandon_batch, attach_batch, cancel_run
-from tests.table.conftest import OPENAI, on_each_provider, tickets
+from tests.table.conftest import BEDROCK, OPENAI, VERTEX, on_each_provider, tickets
 
 ROWS = tickets(6)
 
@@ -40,9 +40,10 @@ def test_a_lost_reply_to_the_create_call_makes_one_batch_in_all_even_if_listed_l
 
 @on_each_provider
 def test_a_create_call_that_never_arrived_is_repeated_only_after_the_grace_period(job):
-    job.sim.fail("create", drop=True)
+    # Bedrock is asked again at once, under the same idempotency token.
+    job.sim.fail("create", drop=True, times=6 if job.model == BEDROCK else 1)
     job.run(ROWS)
-    lost, repeated = job.calls("create")
+    *_, lost, repeated = job.calls("create")
     assert repeated.at - lost.at > 15 * 60
     job.assert_whole_and_paid_once(ROWS)
 
@@ -62,8 +63,9 @@ def test_someone_elses_batch_of_the_same_size_is_waited_out_and_never_touched(jo
 def test_under_another_key_the_run_stops_and_says_so_and_sends_nothing(job, died_at):
     job.kill(*died_at, ROWS)
     job.clock.advance(3600)
+    cloud = {BEDROCK: {"batch_role_arn": "arn:aws:iam::999999999999:role/x"}, VERTEX: {"project": "other"}}
     with pytest.raises(BatchError, match=r"another API key.*deuz resolve") as caught:
-        job.run(ROWS, api_key=job.sim.add_key())
+        job.run(ROWS, api_key=job.sim.add_key(), cloud=cloud.get(job.model))
     assert not caught.value.retryable
     job.run(ROWS)
     job.assert_whole_and_paid_once(ROWS)
@@ -149,12 +151,12 @@ def test_results_that_the_provider_no_longer_has_stop_the_run_until_the_batch_is
 def test_a_batch_is_attached_by_hand_only_if_it_is_ours(job):
     job.kill("create", "after", ROWS)
     theirs = job.sim.add_foreign_batch(job.model, len(ROWS))
-    prefix = "batches/" if "gemini" in job.model and "/" not in theirs.id else ""
+    prefix = "batches/" if job.model.startswith("gemini") and "/" not in theirs.id else ""
     with pytest.raises(BatchError, match="holds other requests"):
         attach_batch(job.output, environment(job), last_token(job), prefix + theirs.id)
     attach_batch(job.output, environment(job), last_token(job), prefix + job.sim.batches[0].id)
     job.run(ROWS)
-    assert job.calls("list") == []
+    assert [call for call in job.calls("list") if "100" in call.query.values() or not call.query] == []
     job.assert_whole_and_paid_once(ROWS)
 
 

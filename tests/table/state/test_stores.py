@@ -22,7 +22,7 @@ from deuz_airflow.table.environment import Environment
 from deuz_airflow.table.state.folder import StateFolder, open_uncached
 from tests.support.airflow_dags import new_dag, run_dag  # noqa: F401
 from tests.support.stores import AZURE_HOST, KEY, emulators, on_azure, on_each_store, store  # noqa: F401
-from tests.table.conftest import ANTHROPIC, Killed, die_waiting, tickets
+from tests.table.conftest import ANTHROPIC, Job, Killed, die_waiting, tickets
 
 pytestmark = pytest.mark.stores
 ROWS = tickets(4)
@@ -283,3 +283,14 @@ def test_a_task_reaches_the_store_through_its_connection(store, run_dag, deuz_si
     assert published(store)["id"].to_pylist() == [0, 1, 2, 3]
     assert (len(deuz_simulator.requests), without_connection) == (4, [])
     assert KEY not in str([summary, outcome.xcom("t", RUN_KEY), *map(store.get, store.find("out"))])
+
+
+@pytest.mark.parametrize(
+    ("store", "model"), [("s3", "bedrock:amazon.nova-lite-v1:0"), ("gs", "vertex:gemini-3.8-flash")], indirect=["store"]
+)
+def test_batches_are_staged_beside_the_state_and_removed(store, sim, model, tmp_path):
+    sim.storage = store.client
+    job = Job(sim, tmp_path, model)
+    summary = job.run(tickets(100), output_path=f"{store.url}/{OUTPUT}", staging_path=None, capabilities=None)
+    assert (summary.succeeded, summary.batch_count, summary.spent_usd) == (100, 1, sim.bill)
+    assert not [key for key in store.find("") if "staging" in key]
