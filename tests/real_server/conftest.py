@@ -16,6 +16,13 @@ def ogx_url(tmp_path_factory, llama_url):
         yield url
 
 
+@pytest.fixture(scope="session")
+def embedder_url(tmp_path_factory):
+    servers.install()
+    with servers.running_embedder(tmp_path_factory.mktemp("embedder")) as url:
+        yield url
+
+
 @pytest.fixture
 def routes(llama_url, ogx_url):
     """The options of `run_table` for each way to the model."""

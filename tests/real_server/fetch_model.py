@@ -1,4 +1,4 @@
-"""Downloads a Llama-shaped model and writes it as 8-bit GGUF. Runs in the servers' own Python: NAME TARGET."""
+"""Downloads a model and writes it as GGUF. Runs in the servers' own Python: NAME TARGET."""
 
 import json
 import sys
@@ -6,55 +6,11 @@ import tempfile
 from pathlib import Path
 
 import gguf
-import numpy as np
+import gguf_bert
+import gguf_llama
 from huggingface_hub import hf_hub_download
-from safetensors import deserialize
 
-
-def describe_network(writer, config):
-    setters = {
-        "num_hidden_layers": writer.add_block_count,
-        "hidden_size": writer.add_embedding_length,
-        "intermediate_size": writer.add_feed_forward_length,
-        "num_attention_heads": writer.add_head_count,
-        "num_key_value_heads": writer.add_head_count_kv,
-        "max_position_embeddings": writer.add_context_length,
-        "rms_norm_eps": writer.add_layer_norm_rms_eps,
-        "rope_theta": writer.add_rope_freq_base,
-    }
-    for key, setter in setters.items():
-        setter(config[key])
-
-
-def describe_tokenizer(writer, folder):
-    tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
-    by_id = {number: token for token, number in tokenizer["model"]["vocab"].items()}
-    kinds = [gguf.TokenType.NORMAL] * len(by_id)
-    for token in tokenizer["added_tokens"]:
-        kinds[token["id"]] = gguf.TokenType.CONTROL
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    writer.add_token_list([by_id[number] for number in range(len(by_id))])
-    writer.add_token_types(kinds)
-    gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer)
-
-
-def from_bfloat16(tensor):
-    """NumPy has no such type, but it is the upper half of a float32."""
-    assert tensor["dtype"] == "BF16"
-    return (np.frombuffer(tensor["data"], "<u2").astype(np.uint32) << 16).view(np.float32).reshape(tensor["shape"])
-
-
-def add_weights(writer, config, file):
-    names = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    half = config["hidden_size"] // config["num_attention_heads"] // 2
-    for name, tensor in deserialize(file.read_bytes()):
-        weights = from_bfloat16(tensor)
-        if name.endswith(("q_proj.weight", "k_proj.weight")):
-            # llama.cpp rotates neighbouring rows of a head together; the checkpoint pairs rows half a head apart.
-            weights = weights[np.arange(len(weights)).reshape(-1, 2, half).transpose(0, 2, 1).ravel()]
-        kind = gguf.GGMLQuantizationType.Q8_0 if weights.ndim > 1 else gguf.GGMLQuantizationType.F32
-        writer.add_tensor(names.get_name(name, [".weight"]), gguf.quantize(weights, kind), raw_dtype=kind)
+SHAPES = {"bert": gguf_bert, "llama": gguf_llama}
 
 
 def main(model, target):
@@ -63,10 +19,10 @@ def main(model, target):
         for file in ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"):
             hf_hub_download(model, file, local_dir=folder)
         config = json.loads((folder / "config.json").read_bytes())
-        writer = gguf.GGUFWriter(target, "llama")
-        describe_network(writer, config)
-        describe_tokenizer(writer, folder)
-        add_weights(writer, config, folder / "model.safetensors")
+        shape, writer = SHAPES[config["model_type"]], gguf.GGUFWriter(target, config["model_type"])
+        shape.describe_network(writer, config)
+        shape.describe_tokenizer(writer, folder)
+        shape.add_weights(writer, config, folder / "model.safetensors")
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -1,4 +1,4 @@
-"""Installs llama.cpp, OGX and a small model into a cache folder, and runs the two servers on loopback."""
+"""Installs llama.cpp, OGX and two small models into a cache folder, and runs the servers on loopback."""
 
 import json
 import os
@@ -16,20 +16,23 @@ from tests.support.ports import free_port
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "deuz-airflow" / "real-server"
 PROGRAMS = CACHE / "programs"
 PYTHON = PROGRAMS / "bin" / "python"
-WEIGHTS = CACHE / "model.gguf"
 
 CONDA_PACKAGES = ["llama.cpp=9222=cpu*", "python=3.12", "pip"]
-PYPI_PACKAGES = ["ogx==1.5.0", "gguf", "huggingface_hub", "safetensors"]
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# With a very long HF_HUB_ETAG_TIMEOUT, huggingface_hub 2.10 raises OverflowError as it connects.
+PYPI_PACKAGES = ["ogx==1.5.0", "gguf", "huggingface_hub<2", "safetensors"]
+# OGX takes a model for an embedding model if its alias has "embed" in it.
+MODELS = {"smol": "HuggingFaceTB/SmolLM2-135M-Instruct", "embedder": "sentence-transformers/all-MiniLM-L6-v2"}
 CONTEXT_TOKENS = 1024
+EMBEDDING_TOKENS = 512
 
+_FETCH_MODEL = Path(__file__).with_name("fetch_model.py")
 _NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "OTEL_SDK_DISABLED": "true"}
 _START_SECONDS = 300
 
 
 def install():
     """Does nothing once these versions are there. An install that was interrupted starts over."""
-    receipt, wanted = CACHE / "installed.json", json.dumps([CONDA_PACKAGES, PYPI_PACKAGES, MODEL])
+    receipt, wanted = CACHE / "installed.json", json.dumps([CONDA_PACKAGES, PYPI_PACKAGES, MODELS])
     if receipt.exists() and receipt.read_text() == wanted:
         return
     if not shutil.which("micromamba"):
@@ -39,16 +42,28 @@ def install():
     for command in (
         ["micromamba", "create", "-qy", "-p", PROGRAMS, "--override-channels", "-c", "conda-forge", *CONDA_PACKAGES],
         [PYTHON, "-m", "pip", "install", "-q", "--no-compile", *PYPI_PACKAGES],
-        [PYTHON, Path(__file__).with_name("fetch_model.py"), MODEL, WEIGHTS],
+        *([PYTHON, _FETCH_MODEL, name, _weights(alias)] for alias, name in MODELS.items()),
     ):
         subprocess.run(["nice", *command], env=os.environ | _NO_TELEMETRY, check=True)
     receipt.write_text(wanted)
 
 
+def _weights(alias):
+    return CACHE / f"{alias}.gguf"
+
+
 def running_llama(folder):
+    return _running_model(folder, "smol", "--ctx-size", str(CONTEXT_TOKENS))
+
+
+def running_embedder(folder):
+    return _running_model(folder, "embedder", "--ctx-size", str(EMBEDDING_TOKENS), "--embeddings")
+
+
+def _running_model(folder, alias, *flags):
     port = free_port()
-    command = [PROGRAMS / "bin" / "llama-server", "--model", WEIGHTS, "--alias", "smol", "--offline", "--no-ui"]
-    command += ["--threads", "1", "--parallel", "1", "--ctx-size", str(CONTEXT_TOKENS), "--cache-ram", "0"]
+    command = [PROGRAMS / "bin" / "llama-server", "--model", _weights(alias), "--alias", alias, "--offline", "--no-ui"]
+    command += ["--threads", "1", "--parallel", "1", "--cache-ram", "0", *flags]
     return _running([*command, "--host", "127.0.0.1", "--port", str(port)], folder, port)
 
 

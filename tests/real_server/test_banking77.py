@@ -1,10 +1,8 @@
 """Real customer messages through each route to the model, and into Parquet. Run with -rP to see the figures."""
 
-import csv
 import random
 import re
 from collections import Counter
-from pathlib import Path
 from typing import Literal
 
 import pyarrow.parquet as pq
@@ -12,9 +10,9 @@ import pytest
 from pydantic import BaseModel
 
 from deuz_airflow import run_table
+from tests.real_server import banking77
 
-DATA = Path(__file__).parents[3] / "shared" / "data" / "banking77_test.csv"
-pytestmark = [pytest.mark.real_server, pytest.mark.skipif(not DATA.exists(), reason="Banking77 is not here")]
+pytestmark = [pytest.mark.real_server, banking77.needs(banking77.TEST)]
 
 # Four of the 77 intents keep the prompt short, and give so small a model a chance.
 TOPICS = {"request_refund": "refund", "exchange_rate": "exchange", "age_limit": "age", "change_pin": "pin"}
@@ -29,8 +27,7 @@ class Label(BaseModel):
 @pytest.fixture
 def label(routes, tmp_path):
     """Runs 50 rows through a route, checks what holds on every route, and returns the output's rows."""
-    with DATA.open(encoding="utf-8", newline="") as file:
-        messages = random.Random(0).sample([row for row in csv.DictReader(file) if row["category"] in TOPICS], 50)
+    messages = random.Random(0).sample([row for row in banking77.read(banking77.TEST) if row["category"] in TOPICS], 50)
 
     def label(route, **options):
         output = tmp_path / f"{route}.parquet"
