@@ -12,8 +12,6 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 from weakref import WeakValueDictionary
 
-from asgiref.sync import sync_to_async
-
 from deuz_airflow.cloud_connections import cloud_of, credentials_reader
 from deuz_airflow.compat import (
     AirflowNotFoundException,
@@ -27,7 +25,7 @@ from deuz_airflow.compat import (
 from deuz_airflow.core.errors import AuthenticationError, BatchError
 from deuz_airflow.core.providers.host import Host
 from deuz_airflow.core.providers.hosts import HOSTS, parse_model
-from deuz_airflow.core.wire.event_loop import start_in_turn
+from deuz_airflow.core.wire.event_loop import signing_in, start_in_turn
 from deuz_airflow.provider import CLOUD_FIELDS, FORM_BEHAVIOUR, PROVIDERS
 
 if TYPE_CHECKING:
@@ -74,9 +72,9 @@ class DeuzHook(BaseHook):
         settings = sha256(repr((model, astuple(account))).encode()).digest()
         if (gateway := _IN_USE.get(settings)) is not None:
             return gateway
-        # A cloud's library may read files or ask a server. This kind of thread can still read connections.
+        # A cloud's library may read files or ask a server.
         may_block = account.is_for_a_cloud(parse_model(model).host)
-        gateway = await sync_to_async(account.gateway)(model) if may_block else account.gateway(model)
+        gateway = await signing_in(lambda: account.gateway(model)) if may_block else account.gateway(model)
         return _IN_USE.setdefault(settings, gateway)
 
     def test_connection(self) -> tuple[bool, str]:

@@ -32,6 +32,8 @@ class Output:
             footer = footer_in(metadata, location)
         if footer is None:
             raise BatchError(f"{location.url} was not written by deuz-airflow. Give the output path of a run.")
+        if footer.vector_column:
+            raise BatchError(f"{location.url} holds embeddings, which have no answers to compare. Leave it out.")
         self.footer = footer
         self.has_answers = footer.run_summary.succeeded > 0
         self.rows: int = metadata.num_rows

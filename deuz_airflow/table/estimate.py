@@ -19,7 +19,7 @@ from deuz_airflow.table.answers.retry import RetryPolicy
 from deuz_airflow.table.chunks import rows_in_a_chunk
 from deuz_airflow.table.environment import Environment, PathArgument
 from deuz_airflow.table.groups.forecast import likely_merges, most_merge_tokens
-from deuz_airflow.table.options import TableOptions, too_few_for_a_batch
+from deuz_airflow.table.options import TableOptions
 from deuz_airflow.table.output.footer import Footer, read_own_footer
 from deuz_airflow.table.output.published import read_back
 from deuz_airflow.table.plan.accidents import shrinkage
@@ -31,9 +31,10 @@ from deuz_airflow.table.state.experience import Experience, Lessons
 from deuz_airflow.table.state.folder import StateFolder, explaining_storage_errors
 from deuz_airflow.table.state.index import ASKED, BAD_FILE, SKIPPED, TOO_LARGE, Index
 from deuz_airflow.table.state.journal import Journal
+from deuz_airflow.table.terms.balance import too_few_for_a_batch
 from deuz_airflow.table.terms.forecast import Forecast
 from deuz_airflow.table.terms.holds import Holds
-from deuz_airflow.table.terms.waves import likely_waves
+from deuz_airflow.table.terms.waves import Waves, likely_waves
 from deuz_airflow.table.terms.writers import Writers
 
 _SAMPLES = 3
@@ -123,26 +124,24 @@ def estimate(options: TableOptions, environment: Environment) -> TableEstimate:
     merges = likely_merges(index, todo[is_merge], first.output_tokens)
     forecast = forecast_of(np.append(ahead, merges.rows), merges.text_bytes)
     canary = min(canary_size(options, lessons.earlier, first), output_rows(index.kind == ASKED))
-    rounds = [rows for rows in (canary, len(ahead) - canary, len(merges.rows)) if rows > 0]
-    too_few = [rows for rows in rounds if rows < options.can.least_batch_requests and options.tier == "batch"]
+    tokens, line_bytes = all_tokens[ahead].astype(np.int64), all_bytes[ahead].astype(np.int64)
+    waves, direct = _waves(writers, first, lessons, tokens, canary)
+    levels, batched_bytes = merges.levels * (options.tier == "batch"), line_bytes[direct:]
+    if levels and len(merges.rows) < options.can.least_batch_requests:
+        levels, direct = 0, direct + len(merges.rows)
+    waves = None if waves is None else waves + levels
+    fills = math.ceil(tokens.sum() / options.max_enqueued_tokens) if options.max_enqueued_tokens else None
+    fewest = _fewest_batches(options, batched_bytes, min(canary, len(batched_bytes))) + levels
+    batches = max(fewest, min(fills or 0, len(batched_bytes) // options.can.least_batch_requests), waves or 0)
     standard = replace(forecast, rates=rates_for(options.model, "standard", environment.clock.now(), options.prices))
 
     def usd(pico_of: Callable[[Forecast], int | None]) -> float | None:
         """The rows that are too few for a batch count as average ones."""
-        usual, share = pico_of(forecast), sum(too_few) / max(forecast.rows, 1)
-        dearer = pico_of(standard) if too_few else usual
+        usual, share = pico_of(forecast), min(1, direct / max(forecast.rows, 1))
+        dearer = pico_of(standard) if direct else usual
         return None if usual is None or dearer is None else to_usd(usual + round((dearer - usual) * share))
 
     likely = usd(attrgetter("pico"))
-    tokens, line_bytes = all_tokens[ahead].astype(np.int64), all_bytes[ahead].astype(np.int64)
-    levels = merges.levels * (options.tier == "batch")
-    waves = (
-        None
-        if (waves := _waves(writers, first, lessons, tokens, canary)) is None
-        else max(0, waves + levels - len(too_few))
-    )
-    fills = math.ceil(tokens.sum() / options.max_enqueued_tokens) if options.max_enqueued_tokens else None
-    batches = max(_fewest_batches(options, line_bytes, canary) + levels - len(too_few), fills or 0, waves or 0)
     worst_tokens = all_tokens[todo] + most_merge_tokens(index, todo, forecast.writer.max_output_tokens)
     objection = stream.kept_rows.objection(todo, forecast_of)
     to_send, too_large = output_rows(matching.unsent), index.by_output_row(index.kind == TOO_LARGE)
@@ -171,7 +170,7 @@ def estimate(options: TableOptions, environment: Environment) -> TableEstimate:
             *stream.warnings,
             *stream.writer.warnings,
             *matching.warnings,
-            *[f"{counted(sum(too_few), 'request')} would be sent {too_few_for_a_batch(options)}."] * bool(too_few),
+            *[f"{counted(direct, 'request')} would be sent {too_few_for_a_batch(options)}."] * bool(direct),
             *writers.notes(lessons, len(todo)),
             *_warnings(stream, index, footer, likely, waves),
         ],
@@ -179,10 +178,10 @@ def estimate(options: TableOptions, environment: Environment) -> TableEstimate:
     )
 
 
-def _waves(writers: Writers, forecast: Forecast, lessons: Lessons, worst_tokens: np.ndarray, canary: int) -> int | None:
+def _waves(writers: Writers, forecast: Forecast, lessons: Lessons, worst_tokens: np.ndarray, canary: int) -> Waves:
     options = writers.options
     if options.tier == "standard" or not forecast.rows:
-        return 0
+        return Waves(0, 0)
     return likely_waves(
         forecast,
         float(worst_tokens.mean()),
@@ -191,6 +190,7 @@ def _waves(writers: Writers, forecast: Forecast, lessons: Lessons, worst_tokens:
         lessons=lessons,
         may_tighten=writers.may_tighten,
         queue_tokens=options.max_enqueued_tokens or math.inf,
+        batch_size=options.batch_size or forecast.rows + options.can.least_batch_requests,
     )
 
 

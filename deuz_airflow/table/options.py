@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 NOT_FOR_EMBEDDINGS = (
     *(name for name in RequestSettings.model_fields if name != "provider_options"),
-    *("output_schema", "instructions", "retry_on", "attachments", "attachments_root"),
+    *("output_schema", "instructions", "attachments", "attachments_root"),
     *("group_by", "order_by", "max_group_tokens", "merge_prompt"),
 )
 _EMBED = "Give each row's text a vector in place of an answer, as `embed_table` does."
@@ -305,8 +305,3 @@ class TableOptions(StoredOptions, LiveOptions):
     def stored(self) -> str:
         kept = StoredOptions.model_construct(**{name: getattr(self, name) for name in StoredOptions.model_fields})
         return kept.model_dump_json(exclude_defaults=True)
-
-
-def too_few_for_a_batch(options: StoredOptions) -> str:
-    least = options.can.least_batch_requests
-    return f"directly, at the standard price, since a batch for {options.model} must have {least:,} or more"

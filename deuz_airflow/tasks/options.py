@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from deuz_airflow.compat import BaseOperator, Context, XComArg
 from deuz_airflow.core.errors import BatchError
-from deuz_airflow.table.options import TableOptions
+from deuz_airflow.table.options import NOT_FOR_EMBEDDINGS, TableOptions
 from deuz_airflow.tasks.sources import Query, Sealed, is_local_path, is_reference, sealed
 
 F = TypeVar("F", bound=Callable[..., None])
@@ -88,6 +88,10 @@ class TableOperator(BaseOperator):
     @takes_options(TableOptions)
     def __init__(self, *, deuz_conn_id: str = "deuz_default", multiple_outputs: bool = True, **kwargs: Any) -> None:
         kwargs |= self.fixed_options
+        # A DAG's defaults for its answers are not meant for its embeddings.
+        for name in NOT_FOR_EMBEDDINGS if kwargs.get("embed") else ():
+            if name in kwargs and kwargs[name] is kwargs["default_args"].get(name):
+                del kwargs[name]
         check_at_parse(kwargs)
         given = {name: kwargs.pop(name) for name in TableOptions.model_fields if name in kwargs}
         super().__init__(multiple_outputs=multiple_outputs, **kwargs)

@@ -114,7 +114,7 @@ def test_a_text_that_is_too_long_fails_alone(embed, route, alone):
     assert "too large to process" in long["llm_error"]
     assert {(row["llm_status"], row["llm_attempts"]) for row in rows} == {("succeeded", 1)}
     assert_same_vectors([row["embedding"] for row in rows], alone)
-    assert route or long["llm_attempts"] == 1
+    assert long["llm_attempts"] == 1
 
 
 def test_a_second_run_sends_nothing(embed, embedder_url):

@@ -77,7 +77,7 @@ def test_embeddings_in_one_task_in_mapped_tasks_and_in_two(sim, run_dag, tmp_pat
     def options(name):
         return job(str(tmp_path / f"{name}.parquet"), model=EMBEDDER, dimensions=4, task_type="CLUSTERING")
 
-    with new_dag() as dag:
+    with new_dag(default_args={"temperature": 0}) as dag:
         DeuzEmbedOperator(task_id="one", **options("one"))
         shared = options("mapped")
         paths = [shared.pop("output_path")]

@@ -164,6 +164,8 @@ class Call:
     files: Mapping[str, tuple[str, IO[bytes], str]] | None = None
     patience: float = math.inf
     """Seconds to wait for it at most, where that is less than usual."""
+    starts_by: float = math.inf
+    """The time after which it must not be sent."""
 
 
 class Response(NamedTuple):
@@ -233,6 +235,8 @@ class BatchApi(ABC):
     """False where it is not known that a request which failed gets a line."""
     bills_unreturned: ClassVar[bool] = False
     """A batch that stops early may charge for requests whose results it does not return."""
+    repeats_lines: ClassVar[bool] = False
+    """A batch that stops early may give a request a line in more than one file."""
     idempotent: ClassVar[bool] = False
     """A create call that is repeated soon makes no second batch."""
 

@@ -74,6 +74,7 @@ _CLAUDE = replace(
     anthropic_messages.PROTOCOL, path="/invoke", write=partial(anthropic_messages.write_for_cloud, "bedrock-2023-05-31")
 )
 _OTHERS = replace(_CLAUDE, takes_cache_marks=lambda _: False, dearest_cache_write=lambda _: None)
+"""Bedrock takes the same subset of schemas for every model."""
 CLAUDE = _in_jobs(_CLAUDE)
 CONVERSE = _in_jobs(
     replace(

@@ -50,7 +50,9 @@ class Capabilities(BaseModel):
     least_batch_requests: int = Field(default=1, ge=1)
     """The host fails a batch of fewer."""
     dimensions: int | None = Field(default=None, ge=1)
-    """Of an embedding, unless fewer are asked for."""
+    """Of an embedding, unless another number is asked for."""
+    most_dimensions: int | None = Field(default=None, ge=1)
+    """None beside `dimensions` means that the model gives no other number."""
     task_type: Literal["field", "in-text"] | None = None
     """How an embedding model is told its task, if at all."""
     cuts_long_text: bool = False
@@ -138,14 +140,20 @@ _CONTEXT_TOKENS = {
     r"mistral-(large-2512|medium-3-5|small-2603)|ministral-(8|14)b-2512": 262_144,
     r"mistral-(large-4|5-flash|5-nano)": 1_048_576,
 }
+_EMBEDDER = {"context_tokens": 8192}
+_LARGE_EMBEDDER = _EMBEDDER | {"dimensions": 3072, "most_dimensions": 3072}
 _EMBEDDERS: dict[str, Mapping[str, Any]] = {
-    r"text-embedding-3-large": {"context_tokens": 8192, "dimensions": 3072},
-    r"text-embedding-(3-small|ada-002)|codestral-embed": {"context_tokens": 8192, "dimensions": 1536},
-    r"mistral-embed": {"context_tokens": 8192, "dimensions": 1024},
-    r"titan-embed-text": {"context_tokens": 8192},
-    r"gemini-embedding-001": {"context_tokens": 2048, "dimensions": 3072, "task_type": "field"},
-    r"gemini-embedding-2": {"context_tokens": 8192, "dimensions": 3072, "task_type": "in-text"},
+    r"text-embedding-3-large": _LARGE_EMBEDDER,
+    r"text-embedding-3-small": _EMBEDDER | {"dimensions": 1536, "most_dimensions": 1536},
+    r"text-embedding-ada-002": _EMBEDDER | {"dimensions": 1536},
+    r"codestral-embed": _LARGE_EMBEDDER | {"dimensions": 1536},
+    r"mistral-embed": _EMBEDDER | {"dimensions": 1024},
+    r"titan-embed-text-v2": _EMBEDDER | {"dimensions": 1024, "most_dimensions": 1024},
+    r"titan-embed-text-v1": _EMBEDDER | {"dimensions": 1536},
+    r"gemini-embedding-001": _LARGE_EMBEDDER | {"context_tokens": 2048, "task_type": "field"},
+    r"gemini-embedding-2": _LARGE_EMBEDDER | {"task_type": "in-text"},
 }
+_LEAST_GEMINI_EMBEDDING_TOKENS = 2048
 _CHAT_TOOLS_WITHOUT_REASONING = re.compile(r"gpt-(5\.[4-6]|6)")
 
 
@@ -158,8 +166,10 @@ def capabilities_of(model: ModelRef, override: Capabilities | Mapping[str, Any] 
 @lru_cache(maxsize=256)
 def _as_served(model: ModelRef) -> Capabilities:
     row = _first_match(_FAMILIES, model) or {}
-    fields = {**row, "context_tokens": _first_match(_CONTEXT_TOKENS, model)}
-    can = Capabilities.model_validate((_first_match(_EMBEDDERS, model) or {}) if model.embeds else fields)
+    if model.embeds:
+        can = Capabilities.model_validate(_first_match(_EMBEDDERS, model) or {})
+    else:
+        can = Capabilities.model_validate({**row, "context_tokens": _first_match(_CONTEXT_TOKENS, model)})
     return can.model_copy(update=dict(_host_rules(model, can, is_listed=bool(row))))
 
 
@@ -176,6 +186,8 @@ def _host_rules(model: ModelRef, can: Capabilities, *, is_listed: bool) -> Itera
     provider = model.host.provider
     yield "least_batch_requests", model.host.least_requests
     yield "cuts_long_text", model.host.cuts_long_text
+    if model.embeds and provider == "gemini":
+        yield "context_tokens", can.context_tokens or _LEAST_GEMINI_EMBEDDING_TOKENS
     if model.host.protocol == "bedrock-converse":
         # It has no field for an effort, and its batches take no tools.
         yield from {"efforts": (), "forced_tool": False}.items()

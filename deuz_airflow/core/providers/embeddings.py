@@ -1,24 +1,27 @@
 """Embeddings on each host. A reply's text is its vector, as little-endian float32 in base64, as OpenAI sends it."""
 
-import math
+import re
 import struct
 from binascii import b2a_base64
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from operator import attrgetter
 
 import msgspec
 
 from deuz_airflow.core.errors import BatchError
 from deuz_airflow.core.providers import gemini_content, openai_chat, openai_common
 from deuz_airflow.core.providers.base import Json, Metered, Packing, Protocol, Recipe, Wire, present
+from deuz_airflow.core.providers.capabilities import Capabilities
 from deuz_airflow.core.providers.codec import encode, plain
 from deuz_airflow.core.providers.gemini_content import Camel
 from deuz_airflow.core.providers.outcomes import Fault, answered, errored, unreadable
 from deuz_airflow.core.types.replies import Reply, Usage
-from deuz_airflow.core.types.requests import Embedding, Message
+from deuz_airflow.core.types.requests import Embedding, Message, TaskType
 
+Values = str | list[float | None] | None
+
+_OUR_OPTIONS = re.compile(r"dimension|encoding_?format|embed_?content_?config", re.IGNORECASE)
 _TASKS_IN_WORDS = {
     "RETRIEVAL_QUERY": "search result",
     "QUESTION_ANSWERING": "question answering",
@@ -30,16 +33,17 @@ _TASKS_IN_WORDS = {
 }
 
 
-def _as_text(values: str | list[float]) -> str:
-    if isinstance(values, str):
-        return values
+def _as_text(values: Values) -> str:
+    """Empty for what is no vector, which then fails only its own row."""
+    if values is None or isinstance(values, str):
+        return values or ""
     try:
         return b2a_base64(struct.pack(f"<{len(values)}f", *values), newline=False).decode()
-    except OverflowError:
+    except (OverflowError, struct.error):
         return ""
 
 
-def _reply(vectors: Sequence[str | list[float]], usage: Usage | None) -> Reply:
+def _reply(vectors: Sequence[Values], usage: Usage | None) -> Reply:
     return answered("succeeded", _as_text(vectors[0]), None, usage) if vectors else unreadable("no vector", usage)
 
 
@@ -47,14 +51,31 @@ def _asked(recipe: Recipe, turns: list[Message]) -> tuple[str, Embedding]:
     assert recipe.embedding
     if recipe.embedding.task_type and recipe.can.task_type is None:
         raise BatchError(f"{recipe.model} has no task types. Remove `task_type`.")
-    if (recipe.embedding.dimensions or 0) > (recipe.can.dimensions or math.inf):
-        raise BatchError(f"{recipe.model} gives at most {recipe.can.dimensions:,} dimensions. Lower `dimensions`.")
-    return turns[0].text, recipe.embedding
+    if name := next(filter(_OUR_OPTIONS.search, recipe.options), None):
+        raise BatchError(f"Remove {name!r} from provider_options. Give `dimensions` and `task_type` as options.")
+    return task_lead(recipe.can, recipe.embedding) + turns[0].text, _fitted(recipe, *recipe.embedding)
+
+
+def task_lead(can: Capabilities, embedding: Embedding | None) -> str:
+    """What goes before the text, and is billed with it, for a model that is told its task in words."""
+    if not (embedding and embedding.task_type and can.task_type == "in-text"):
+        return ""
+    task = _TASKS_IN_WORDS.get(embedding.task_type)
+    return f"task: {task} | query: " if task else "title: none | text: "
+
+
+def _fitted(recipe: Recipe, dimensions: int | None, task: TaskType | None) -> Embedding:
+    usual, most = recipe.can.dimensions, recipe.can.most_dimensions
+    if dimensions and most and dimensions > most:
+        raise BatchError(f"{recipe.model} gives at most {most:,} dimensions. Lower `dimensions`.")
+    if usual and not most and dimensions not in (None, usual):
+        raise BatchError(f"{recipe.model} always gives {usual:,} dimensions. Remove `dimensions`.")
+    return Embedding(None if usual and not most else dimensions, task if recipe.can.task_type == "field" else None)
 
 
 class _Item(Wire):
-    embedding: str | list[float]
-    index: int = 0
+    embedding: Values = None
+    index: int | None = None
 
 
 class _OpenAIBody(openai_chat.Envelope):
@@ -79,8 +100,8 @@ def _join_inputs(bodies: Sequence[bytes]) -> bytes:
 
 
 def _openai_vectors(body: _OpenAIBody) -> list[str]:
-    items = sorted(body.data or (), key=attrgetter("index"))
-    return [_as_text(item.embedding) for place, item in enumerate(items) if item.index == place]
+    by_place = {place if item.index is None else item.index: item for place, item in enumerate(body.data or ())}
+    return [_as_text(by_place[place].embedding) for place in range(len(by_place)) if place in by_place]
 
 
 def _openai_protocol(size_name: str, encoding: str | None) -> Protocol:
@@ -95,7 +116,7 @@ MISTRAL = _openai_protocol("output_dimension", None)
 
 
 class _Values(Wire):
-    values: list[float]
+    values: Values = None
 
 
 class _GoogleBody(Camel):
@@ -109,9 +130,6 @@ class _GoogleBody(Camel):
 def _google_request(recipe: Recipe, turns: list[Message]) -> tuple[Json, Json]:
     """The content, and the settings under the names that a batch has for them, which direct calls take too."""
     text, (dimensions, task) = _asked(recipe, turns)
-    if task and recipe.can.task_type == "in-text":
-        lead = f"task: {_TASKS_IN_WORDS[task]} | query" if task in _TASKS_IN_WORDS else "title: none | text"
-        text, task = f"{lead}: {text}", None
     return {"content": {"parts": [{"text": text}]}}, present(output_dimensionality=dimensions, task_type=task)
 
 
@@ -148,7 +166,7 @@ VERTEX_SINGLE = replace(VERTEX, path=":embedContent", packing=None)
 
 
 class TitanBody(Metered):
-    embedding: list[float]
+    embedding: Values
     tokens: int | None = msgspec.field(default=None, name="inputTextTokenCount")
 
     def normalized(self) -> Usage | None:

@@ -7,7 +7,7 @@ from functools import lru_cache
 from deuz_airflow.core.errors import BatchError
 from deuz_airflow.core.providers.host import HOUR, MB, Host
 
-_BEDROCK_NAME = re.compile(r"(.*/)?([a-z-]+\.)?(anthropic|amazon)\.(?P<own>.+?)(-v\d+(:\w+)*)?")
+_BEDROCK_NAME = re.compile(r"(.*/)?([a-z-]+\.)?(anthropic|amazon)\.(?P<own>[^:]+)(:.*)?")
 _DIRECT_EMBEDDINGS = {"protocol": "openai-embeddings", "has_batches": False}
 
 
@@ -226,7 +226,7 @@ class ModelRef:
     def makers_name(self) -> str:
         """What the model's maker calls it, without what a fine-tune or a reseller adds."""
         if self.host.provider == "bedrock" and (found := _BEDROCK_NAME.fullmatch(self.name)):
-            return found["own"]
+            return found["own"] if self.embeds else re.sub(r"-v\d+$", "", found["own"])
         name = self.listed_name.removeprefix("ft:").partition(":")[0].replace("@", "-")
         maker, _, own = name.partition("/")
         if self.host.provider != "openrouter" or maker not in ("openai", "anthropic", "google"):

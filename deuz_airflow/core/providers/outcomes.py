@@ -19,6 +19,9 @@ NORMAL_STOPS = frozenset(
 )
 """The finish reasons that mean a finished answer. Compatible servers pass on their engine's or their upstream's."""
 
+NEVER_FITS = re.compile(r"request too large|is too large to process", re.IGNORECASE)
+"""OpenAI says so with 429, of a request above the whole limit for a minute, and llama.cpp with 500."""
+
 BATCH_FAILED = "The batch failed: "
 """Starts an error that all of a batch's requests get, and that may be about any of them."""
 
@@ -167,14 +170,15 @@ def errored(status_code: int, fault: Fault, *, usage: Usage | None = None, free:
     if kind is FilteredError:
         return filtered(fault.message, usage)
     fatal = kind is errors.OutOfCreditError or status_code == 401
-    released = free or fatal or status_code in NOTHING_RAN
+    never_fits = bool(NEVER_FITS.search(fault.message or ""))
+    released = free or fatal or never_fits or status_code in NOTHING_RAN
     return Reply(
         STRAY,
         "errored",
         usage=usage,
         error=fault.text or f"The provider gave status {status_code} and no reason.",
         billing="charged" if usage else "released" if released else "unknown",
-        transient=kind.transient or fatal,
+        transient=(kind.transient and not never_fits) or fatal,
         fatal=fatal,
     )
 

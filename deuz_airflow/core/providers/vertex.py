@@ -144,7 +144,7 @@ class _Job(Camel):
 class VertexJobs(StagingBatchApi):
     # Not strict, because Google writes its counts as strings.
     batch_decoder = msgspec.json.Decoder(_Job, strict=False)
-    drops_requests = True
+    drops_requests = repeats_lines = True
 
     @staticmethod
     def framing(model: ModelRef) -> Framing:

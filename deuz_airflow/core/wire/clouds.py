@@ -20,8 +20,12 @@ from deuz_airflow.core.providers.base import Place
 from deuz_airflow.core.providers.host import Host
 
 _REGION = re.compile(r"[a-z][a-z0-9-]*")
-_NETWORK_FAULT = re.compile("Connection|Timeout|Transport|HTTPClient|ServiceRe")
-"""In the names of the libraries' error classes, which share no base."""
+_MISSING_OR_REFUSED = re.compile(
+    r"(No|Partial|Default)Credentials|CredentialUnavailable|ClientAuthentication|NotFound|NoRegion|SSO"
+    r"|(Type|Attribute)Error|AccessDenied|InvalidClientTokenId"
+    r"|ExpiredToken|SignatureDoesNotMatch|invalid_(grant|client)|necessary fields"
+)
+"""In the class or the words of a library's error. Any other fault may pass, as a busy token service's does."""
 _MARGIN_SECONDS = 300
 
 
@@ -29,6 +33,8 @@ class Cloud(ABC):
     """`given["credentials"]` is the library's own object, or a function that gives one. Thread-safe."""
 
     extra: ClassVar[str]
+    refusal: ClassVar[int] = 401
+    """The HTTP status for credentials that have expired."""
     variables: ClassVar[Mapping[str, str]] = {}
     """Its settings, each with the environment variable that stands in for it."""
 
@@ -94,9 +100,8 @@ class Cloud(ABC):
             ) from None
         except Exception as error:
             message = f"Signing in to {self._title} failed ({type(error).__name__}: {' '.join(str(error).split())})."
-            names = " ".join(kind.__name__ for kind in type(error).__mro__)
-            if _NETWORK_FAULT.search(names) or getattr(error, "retryable", False):
-                raise errors.NetworkError(f"{message} Check the network, then try again.", sent=False) from None
+            if not _MISSING_OR_REFUSED.search(message):
+                raise errors.NetworkError(f"{message} If that lasts, check the credentials.", sent=False) from None
             advice = "Check this machine's cloud credentials, or in Airflow the connection that cloud_conn_id names."
             raise errors.AuthenticationError(f"{message} {advice}", status_code=401) from None
 
@@ -104,7 +109,7 @@ class Cloud(ABC):
 class Aws(Cloud):
     """Its credentials are a session of boto3 or botocore."""
 
-    extra = "bedrock"
+    extra, refusal = "bedrock", 403
     variables: ClassVar = {"region": "AWS_REGION", "batch_role_arn": "BEDROCK_BATCH_ROLE_ARN"}
 
     def default_url(self) -> str:
@@ -124,7 +129,10 @@ class Aws(Cloud):
     def _usual_chain(self) -> Any:
         from botocore.session import get_session
 
-        return get_session()
+        session = get_session()
+        if region := self._setting("region"):
+            session.set_config_variable("region", region)
+        return session
 
     def _headers(self, credentials: Any, request: httpx.Request, was_refused: bool) -> Mapping[str, str]:
         from botocore.auth import SigV4Auth

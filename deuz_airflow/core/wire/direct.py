@@ -1,6 +1,5 @@
 """Direct calls. One is repeated only where it can't have been billed, and a failure is a reply too."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
@@ -12,14 +11,10 @@ from deuz_airflow.core import errors
 from deuz_airflow.core.errors import BatchError
 from deuz_airflow.core.providers.base import BatchApi, Protocol
 from deuz_airflow.core.providers.codec import UNREADABLE, decode, plain
-from deuz_airflow.core.providers.outcomes import FilteredError, filtered, unreadable
+from deuz_airflow.core.providers.outcomes import NEVER_FITS, FilteredError, filtered, unreadable
 from deuz_airflow.core.providers.salvage import salvage
 from deuz_airflow.core.types.replies import STRAY, Reply, Usage
 from deuz_airflow.core.wire.http import Http, may_have_arrived
-
-# OpenAI answers 429 also to one request that is larger than the whole limit for a minute, and llama.cpp 500 to a text
-# that it can't embed.
-_NEVER_FITS = re.compile(r"request too large|is too large to process", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -70,7 +65,7 @@ def _shares(usage: Usage, sizes: Sequence[int]) -> list[Usage]:
 
 def _failed(error: BatchError) -> Reply:
     fatal = isinstance(error, errors.AuthenticationError | errors.OutOfCreditError | errors.NotFoundError)
-    never_fits = isinstance(error, errors.ProviderError) and bool(_NEVER_FITS.search(error.provider_message))
+    never_fits = isinstance(error, errors.ProviderError) and bool(NEVER_FITS.search(error.provider_message))
     billing: Literal["unknown", "released"] = "unknown" if _may_have_run(error) and not never_fits else "released"
     transient = (error.retryable and not never_fits) or fatal
     reply = Reply(STRAY, "errored", error=str(error), billing=billing, transient=transient, fatal=fatal)

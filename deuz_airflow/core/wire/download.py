@@ -6,7 +6,7 @@ absent proves nothing, however often. Only a line that is there and spoilt, in e
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import msgspec
@@ -17,7 +17,7 @@ from deuz_airflow.core.providers.outcomes import discarded, dropped, missing
 from deuz_airflow.core.types.batches import BatchStatus
 from deuz_airflow.core.types.replies import Reply
 from deuz_airflow.core.wire.http import ATTEMPTS, Http
-from deuz_airflow.core.wire.result_files import ResultFiles
+from deuz_airflow.core.wire.result_files import Block, ResultFiles
 from deuz_airflow.core.wire.staging import Staging
 
 _AGREEING_DOWNLOADS = 3
@@ -38,7 +38,7 @@ class ResultReader:
         if not batch.ended:
             raise BatchError(f"Batch {batch.id} is still {batch.state}. Wait for it to end first.", "not-ended")
         self._http, self._api, self._protocol, self._batch, self._attempts = http, api, protocol, batch, attempts
-        self._staging, self._folders = staging, batch.result_refs
+        self._staging = staging
 
     def has_token(self, token: str) -> bool:
         """Whether the ids are ours. It takes other ids to say no, unless the batch has no lines to give."""
@@ -88,7 +88,7 @@ class ResultReader:
 
     def _read(self, join: "_Join", files: ResultFiles) -> Iterator[list[Reply]]:
         join.strays = []
-        for replies in filter(None, (join.new(*block) for block in files.blocks())):
+        for replies in filter(None, (join.new(*self._what_counts(block)) for block in files.blocks())):
             if self._api.drops_requests and self._batch.state != "cancelled":
                 yield [dropped(reply) if reply.status == "cancelled" else reply for reply in replies]
             else:
@@ -103,6 +103,13 @@ class ResultReader:
         odd_lines = min(max(_FEW_LINES, join.count // 100), max(1, join.count // 2))
         if (lacking := self._lacking(join)) > min(files.corrupt + len(join.strays), odd_lines):
             raise self._incomplete(f"{lacking:,} of its {join.count:,} requests have no readable line")
+
+    def _what_counts(self, block: Block) -> Block:
+        """A line may say that a request never ran, and one in a later file give its answer."""
+        if not self._api.repeats_lines or self._batch.state == "completed":
+            return block
+        ran = [reply.status != "cancelled" for reply in block[1]]
+        return list(compress(block[0], ran)), list(compress(block[1], ran))
 
     def _lacking(self, join: "_Join") -> int:
         """A completed batch owes a line for each request, and one that stopped early for each answer it counts."""
@@ -120,14 +127,12 @@ class ResultReader:
 
     def _download(self, token: str) -> ResultFiles:
         batch, staging = self._batch, self._staging
-        if staging:
-            found = [file for folder in self._folders for file in staging.result_files(batch, folder)]
-            self._batch = batch = replace(batch, result_refs=tuple(found))
-        if batch.archived or (batch.state == "completed" and batch.counts.succeeded and not batch.result_refs):
+        refs = [file for ref in batch.result_refs for file in (staging.result_files(batch, ref) if staging else [ref])]
+        if batch.archived or (batch.state == "completed" and batch.counts.succeeded and not refs):
             raise NotFoundError(
                 f"The provider no longer has the results of batch {batch.id}. Its requests have to be sent again."
             )
-        sources = [staging.read(ref) if staging else self._api.download(ref) for ref in batch.result_refs]
+        sources = [staging.read(ref) if staging else self._api.download(ref) for ref in refs]
         return ResultFiles(self._http, self._protocol, sources, self._api.id_start(token))
 
     def _incomplete(self, fault: str) -> IncompleteResultsError:

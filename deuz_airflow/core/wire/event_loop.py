@@ -6,8 +6,11 @@ waiting task holds, here or in its callers, is kept to few objects.
 
 import asyncio
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 from weakref import WeakValueDictionary
+
+from asgiref.sync import sync_to_async
 
 T = TypeVar("T")
 
@@ -18,6 +21,7 @@ _MOST_OPEN_CALLS = 64
 # Weak in their values: these live while calls use them, and so never keep a finished loop alive.
 _PLACES: WeakValueDictionary[tuple[asyncio.AbstractEventLoop, str], asyncio.Semaphore] = WeakValueDictionary()
 _TURNS: WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakValueDictionary()
+_SIGNERS = ThreadPoolExecutor(4, "deuz-sign-in")
 
 
 def places_at(base_url: str) -> asyncio.Semaphore:
@@ -30,3 +34,11 @@ async def start_in_turn(set_up: Callable[[], T]) -> T:
     async with _TURNS.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
         await asyncio.sleep(_SECONDS_BETWEEN_STARTS)
         return await asyncio.to_thread(set_up)
+
+
+async def signing_in(work: Callable[[], T]) -> T:
+    """In threads of our own, since a slow token service must not hold up those that every trigger shares.
+
+    Unlike a plain thread, asgiref lets the work read a connection through the triggerer's event loop.
+    """
+    return await sync_to_async(work, thread_sensitive=False, executor=_SIGNERS)()

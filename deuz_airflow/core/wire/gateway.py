@@ -169,8 +169,9 @@ class Gateway:
         A call that can't make a second batch is repeated, but no repeat starts after the time `until`.
         """
         upload_id = self.staging.uri(str(upload_id)) if self.staging else upload_id
-        call, doubts = self._api.create(spool.payload(), token, upload_id, name), list[BatchError]()
         until = min(until, self._clock.now() + _TOKEN_SECONDS) if self._api.idempotent else until
+        call = replace(self._api.create(spool.payload(), token, upload_id, name), starts_by=until)
+        doubts: list[BatchError] = []
 
         def worth_repeating(error: BatchError) -> bool:
             if may_have_arrived(error):

@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 import anyio
 import httpx
 import tenacity
-from asgiref.sync import sync_to_async
 
 from deuz_airflow.core import errors
 from deuz_airflow.core.clock import Clock
@@ -23,7 +22,7 @@ from deuz_airflow.core.providers.codec import UNREADABLE
 from deuz_airflow.core.providers.outcomes import Fault, FilteredError, error_class, read_fault
 from deuz_airflow.core.wire.credentials import Credentials
 from deuz_airflow.core.wire.deadline import end_of_calls
-from deuz_airflow.core.wire.event_loop import start_in_turn
+from deuz_airflow.core.wire.event_loop import signing_in, start_in_turn
 from deuz_airflow.core.wire.provider_clock import ProviderClock, parse_date
 from deuz_airflow.core.wire.timed_call import TimedCall
 
@@ -159,8 +158,7 @@ class Http:
     async def _arequest(self, call: Call) -> httpx.Request:
         if self._credentials.sign_in is None:
             return self._request(call)
-        # Unlike a plain thread, this lets a sign-in read a connection through the triggerer's own event loop.
-        return await sync_to_async(self._request, thread_sensitive=False)(call)
+        return await signing_in(lambda: self._request(call))
 
     def _new_async_client(self) -> httpx.AsyncClient:
         """Runs in a thread: it loads certificates, proxy settings and modules."""
@@ -175,6 +173,8 @@ class Http:
         current = call
         for hop in range(_MOST_REDIRECTS):
             request, asked_at = self._request(current), self._clock.now()
+            if asked_at > call.starts_by:
+                raise errors.NetworkError(self._about(call, "Signing in took too long. Try again."), sent=False)
             response = self._timed(call, request).open(client)
             if response.is_success:
                 if self._is_home(request.url):
@@ -196,8 +196,8 @@ class Http:
 
         That is followed here because httpx would pass `x-api-key` on to another host.
         """
-        if response.status_code in (401, 403) and self._credentials.sign_in and not hop:
-            self._credentials.sign_in.forget()
+        if (sign_in := self._credentials.sign_in) and response.status_code == sign_in.refusal and not hop:
+            sign_in.forget()
             return call
         if call.method != "GET" or response.next_request is None:
             return None

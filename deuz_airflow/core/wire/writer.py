@@ -12,6 +12,7 @@ from deuz_airflow.core.errors import BatchError
 from deuz_airflow.core.providers.base import ID, MarkedText, OutputFormat, Recipe
 from deuz_airflow.core.providers.capabilities import Capabilities, capabilities_of
 from deuz_airflow.core.providers.codec import encode
+from deuz_airflow.core.providers.embeddings import task_lead
 from deuz_airflow.core.providers.hosts import parse_model
 from deuz_airflow.core.providers.registry import BATCH_APIS, PROTOCOLS
 from deuz_airflow.core.schemas.output import OutputSchema
@@ -81,6 +82,7 @@ class RequestWriter:
 
         # The schema and the request for JSON are part of every row's input.
         self._constant_text = (self._json_request or "") + (encode(output.described).decode() if output else "")
+        self._constant_text += task_lead(can, embedding)
         schema_frame = 0 if output is None else _TOOL_FRAME_TOKENS if output.as_tool else _SCHEMA_FRAME_TOKENS
         self._frame_tokens = _EMBEDDING_FRAME_TOKENS if embedding else _FRAME_TOKENS
         self._constant_tokens = self._frame_tokens + schema_frame + text_tokens(self._constant_text)

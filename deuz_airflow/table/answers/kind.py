@@ -32,6 +32,8 @@ class AnswerKind:
     enum_fields: Sequence[str] = ()
     vector_column: str | None = None
     """The field that holds each answer in place of `text`."""
+    row_bytes = 0
+    """What its fields take in a row that has no answer."""
     _wants_json = False
     _nul_prompts: NulPrompts | None = None
 
@@ -47,6 +49,10 @@ class AnswerKind:
     def fitted_to(self, texts: Iterator[str]) -> Self:
         """For a kind whose column has a type that only its finished answers tell."""
         return self
+
+    @property
+    def warnings(self) -> list[str]:
+        return []
 
     def convert(self, records: pa.RecordBatch) -> Converted:
         text, has_nul = records["text"], with_nul(records["text"])

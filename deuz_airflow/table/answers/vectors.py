@@ -12,14 +12,20 @@ import pyarrow as pa
 
 from deuz_airflow.table.answers.kind import AnswerKind, Converted
 from deuz_airflow.table.answers.records import has_status
+from deuz_airflow.table.chunks import only_where
 from deuz_airflow.table.options import StoredOptions
 from deuz_airflow.table.state.snapshot import Snapshot
 
 _COLUMN = "embedding"
+_WRONG_SIZE = "Some servers ignore `dimensions`. If the model behind this name has changed, set fresh=True."
 _FLOAT = np.dtype("<f4")
 _TOLERANCE = 1e-5
 """A vector this near to unit length is left alone, so that one which is reused stays the same to the bit."""
 _SAMPLED = 20
+_SIZE_UNKNOWN = (
+    "No row has a vector, so the column's size is unknown and is written as 1. For outputs that are read together, "
+    'give it as capabilities={"dimensions": ...}.'
+)
 
 
 class VectorAnswers(AnswerKind):
@@ -29,7 +35,7 @@ class VectorAnswers(AnswerKind):
         self._set_column(_COLUMN, None)
 
     def _set_column(self, name: str, size: int | None) -> None:
-        self.vector_column, self._size = name, size
+        self.vector_column, self._size, self.row_bytes = name, size, (size or 1) * _FLOAT.itemsize
         self.fields = [pa.field(name, pa.list_(pa.float32(), size or 1))]
 
     def for_plan(self, options: StoredOptions, snapshot: Snapshot | None = None) -> Self:
@@ -44,10 +50,14 @@ class VectorAnswers(AnswerKind):
         )
         return kind
 
+    @property
+    def warnings(self) -> list[str]:
+        return [] if self._size else [_SIZE_UNKNOWN]
+
     def convert(self, records: pa.RecordBatch) -> Converted:
         finished = has_status(records, ["succeeded"])
         packed = list(map(_decoded, records["text"].cast(pa.binary()).to_pylist()))
-        size = self._size or _commonest_size(packed)
+        size = self._size or _commonest_size(packed) or 1
         sizes = np.fromiter(map(len, packed), np.int64, len(packed)) / _FLOAT.itemsize
         blank = bytes(size * _FLOAT.itemsize)
         data = bytearray().join([each if len(each) == len(blank) else blank for each in packed])
@@ -60,13 +70,14 @@ class VectorAnswers(AnswerKind):
         misfits = {
             place: "it holds no vector with a direction."
             if sizes[place] in (0, size)
-            else f"it has {sizes[place]:g} dimensions, not {size}. Check `dimensions`, which some servers ignore."
+            else f"it has {sizes[place]:g} dimensions, not {size}. {_WRONG_SIZE}"
             for place in np.flatnonzero(finished & ~usable).tolist()
         }
         # A failed row has a list of nulls, since pyarrow 25 and earlier can't read a null in place of such a list.
         values = pa.array(vectors.ravel(), mask=None if usable.all() else np.repeat(~usable, size))
         column = pa.FixedSizeListArray.from_arrays(values, size)
-        return Converted(pa.nulls(len(records), pa.string()), [column], misfits)
+        # One that was paid for and has no place in the column stays as text.
+        return Converted(only_where(~usable, records["text"]), [column], misfits)
 
 
 def _decoded(text: str | bytes | None) -> bytes:
@@ -76,9 +87,9 @@ def _decoded(text: str | bytes | None) -> bytes:
         return b""
 
 
-def _commonest_size(packed: list[bytes]) -> int:
+def _commonest_size(packed: list[bytes]) -> int | None:
     sizes = Counter(filter(None, (len(each) // _FLOAT.itemsize for each in packed)))
-    return max(sizes, key=sizes.__getitem__, default=1)
+    return max(sizes, key=sizes.__getitem__, default=None)
 
 
 def vector_texts(column: pa.ChunkedArray) -> pa.Array:

@@ -14,7 +14,6 @@ from deuz_airflow.core.types.replies import Status
 from deuz_airflow.table.answers.kind import AnswerKind
 from deuz_airflow.table.answers.records import MAX_OUTPUT_TOKENS, Mask, has_status, is_billed, is_paid
 from deuz_airflow.table.columns import TIME, TOKENS, value_counts
-from deuz_airflow.table.options import too_few_for_a_batch
 from deuz_airflow.table.output.error_counts import ErrorCounts
 from deuz_airflow.table.output.row_order import RowOrder
 from deuz_airflow.table.output.withholding import Failures
@@ -23,13 +22,14 @@ from deuz_airflow.table.state.packing import Indices
 from deuz_airflow.table.state.records import State
 from deuz_airflow.table.state.snapshot import Snapshot
 from deuz_airflow.table.summary import RunSummary
+from deuz_airflow.table.terms.balance import too_few_for_a_batch
 
 _BLANK_PROMPTS = "its prompt came out blank, as when an {% if %} is false or a function returns None"
 
 
 class Figures:
     def __init__(self, state: State, snapshot: Snapshot, order: RowOrder, kind: AnswerKind) -> None:
-        self._state = state
+        self._state, self._kind = state, kind
         self._index = snapshot.index
         self.failures = Failures(snapshot.index, order)
         self.succeeded = np.zeros(len(snapshot.index), bool)
@@ -89,13 +89,16 @@ class Figures:
             saved_by_reuse_usd=round(sums["saved"], 12),
             batch_count=len(ids),
             batch_ids=ids[:20],
-            warnings=[*state.run.plan.warnings, *state.run.notes, *self._warnings()],
+            warnings=[*state.run.plan.warnings, *state.run.notes, *self._kind.warnings, *self._warnings()],
             errors=self._errors.commonest(),
         )
 
     def _warnings(self) -> Iterator[str]:
         if unpriced := self._sums["unpriced"]:
-            yield f"{unpriced:,} answers have no known cost. If the model has no bundled rate, give one in `prices`."
+            yield (
+                f"{unpriced:,} answers have no known cost. If the model has no bundled rate, give one in `prices`. "
+                "Otherwise the host reported no tokens."
+            )
         if stray := self._state.bill.stray_pico:
             yield f"{dollars(to_usd(stray))} of the spend is for result lines that belong to no row."
         options, run = self._state.options, self._state.run

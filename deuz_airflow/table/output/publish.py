@@ -42,7 +42,7 @@ class Publisher:
         now, before, folder = self._clock.now(), self._journal.state, self._folder
         prices = LatePrices(self._rates, long_cache=before.options.prompt_caching == "long")
         order = RowOrder(folder, snapshot.index, before.answers, prices)
-        kind = self._kind.for_plan(before.options, snapshot).fitted_to(order.finished_texts())
+        kind = self._kind.for_plan(before.options, snapshot).fitted_to(order.finished_texts(before.options.model))
         figures = Figures(before, snapshot, order, kind)
         run = replace(before.run, staged=f"rows-{new_id(now)}.pq", ended_at=now)
         summary = self._write(run, kind, OutputRows(snapshot, kind, figures), order, figures)

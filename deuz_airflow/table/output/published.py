@@ -28,6 +28,7 @@ from deuz_airflow.table.state.packing import Indices, unpack
 
 _READ_BACK = ["request_hash", *COPIED]
 _INDISPENSABLE = ["request_hash", "status", "text"]
+_VECTORS_AT_ONCE = 512
 _EARLY_MISFIT_MARK = "The answer does not fit the schema: "
 """Stored data: in an output whose footer has no `misfits`, these words start the error of each such row."""
 
@@ -105,22 +106,33 @@ def open_published(location: Location, footer: Footer) -> Iterator[IO[bytes]]:
 
 def _read_columns(file: IO[bytes], footer: Footer, names: list[str]) -> Iterator[pa.RecordBatch]:
     parquet = pq.ParquetFile(file)
-    if set(_columns_for(footer, _INDISPENSABLE)) <= set(parquet.schema_arrow.names):
+    usable = {each.name for each in parquet.schema_arrow if each.name != footer.vector_column or each.type.num_fields}
+    if set(_columns_for(footer, _INDISPENSABLE)) <= usable:
         yield from read_requests(parquet, footer, names)
 
 
 def read_requests(parquet: pq.ParquetFile, footer: Footer, names: list[str]) -> Iterator[pa.RecordBatch]:
     """These added columns for each row, and in place of a group that was cut, for each of its requests."""
     read = _columns_for(footer, names)
-    for group in range(parquet.num_row_groups):
-        table = parquet.read_row_group(group, read, use_threads=False)
+    for table in _tables(parquet, read, has_vectors=footer.vector_column in read):
         # A lender may have been saved without a column, or with another type for it, as pandas does to integers.
         found = dict(zip(table.column_names, table.columns, strict=True))
         if footer.vector_column in found:
-            found[footer.prefix + "text"] = vector_texts(found[footer.vector_column])
+            text = found.get(footer.prefix + "text", pa.nulls(len(table))).cast(pa.string())
+            found[footer.prefix + "text"] = pc.coalesce(vector_texts(found[footer.vector_column]), text)
         columns = [found.get(footer.prefix + name, pa.nulls(len(table))).cast(ADDED.field(name).type) for name in names]
         rows, parts = pa.table(columns, names), found.get(footer.prefix + PARTS)
         yield from (rows if parts is None else _with_parts(rows, parts.combine_chunks())).to_batches()
+
+
+def _tables(parquet: pq.ParquetFile, names: list[str], *, has_vectors: bool) -> Iterator[pa.Table]:
+    """Vectors take many times their size while they are read."""
+    for group in range(parquet.num_row_groups):
+        if has_vectors:
+            batches = parquet.iter_batches(_VECTORS_AT_ONCE, [group], names, use_threads=False)
+            yield from (pa.Table.from_batches([batch]) for batch in batches)
+        else:
+            yield parquet.read_row_group(group, names, use_threads=False)
 
 
 def _with_parts(rows: pa.Table, parts: pa.Array) -> pa.Table:

@@ -10,6 +10,7 @@ from tempfile import TemporaryFile
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from deuz_airflow.table.answers.kind import AnswerKind
 from deuz_airflow.table.answers.records import ANSWERS, has_status, read_answers
@@ -39,16 +40,18 @@ class RowOrder(RowAnswers):
             yield self._prices.fill(uncounted(chunk, self._repeats[file][span])), self.leaders[file][span]
             start = span.stop
 
-    def finished_texts(self) -> Iterator[str]:
-        """Of the plan's rows, in no order. It reads only as far as it is asked."""
-        for file in (file for file in self.leaders if not file.ignored):
-            for chunk, leaders in self.records(file):
-                yield from chunk["text"].filter(has_status(chunk, ["succeeded"]) & (leaders >= 0)).to_pylist()
+    def finished_texts(self, model: str) -> Iterator[str]:
+        """Of the plan's rows, or if they have none, of any that the model has answered. It reads only as asked."""
+        files = [file for file in self.leaders if not file.ignored]
+        has_own = any((self.leaders[file] >= 0).any() for file in files)
+        for chunk, leaders in (each for file in files for each in self.records(file)):
+            rows = chunk.filter(has_status(chunk, ["succeeded"]) & ((leaders >= 0) | (not has_own)))
+            yield from rows["text"].filter(pc.equal(rows["model"], model)).to_pylist()
 
     def sorted_records(self, kind: AnswerKind) -> Generator[pa.RecordBatch, None, None]:
         """One record for each row, all null where the row was never sent. No chunk ends within a group."""
         files = [file for file in self.leaders if not file.ignored]
-        buckets = self._buckets(files)
+        buckets = self._buckets(files, _RECORD_BYTES + kind.row_bytes)
         # A file with no name, so that it goes with the process, however that ends.
         with TemporaryFile(prefix="deuz-") as scratch:
             pieces = defaultdict(list)
@@ -68,9 +71,9 @@ class RowOrder(RowAnswers):
                 assert not (unanswered & is_due).any(), "a row was never sent"
                 yield records
 
-    def _buckets(self, files: list[AnswerFile]) -> list[tuple[int, int]]:
+    def _buckets(self, files: list[AnswerFile], least: int) -> list[tuple[int, int]]:
         """By each record's own size: one long answer, shared by many rows, would not show in its file's average."""
-        weight = np.full(len(self._index) + 1, _RECORD_BYTES, np.int32)
+        weight = np.full(len(self._index) + 1, least, np.int32)
         for file in files:
             sizes = np.concatenate(list(map(row_bytes, read_answers(self._folder, file, ["text", "error"]))))
             np.add.at(weight, self.leaders[file], sizes.astype(np.int32))

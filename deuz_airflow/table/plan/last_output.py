@@ -22,16 +22,18 @@ def last_output(options: TableOptions, own: Location | None, locate: Locate, *, 
     """The run's own, or else the last by name in `reuse_from`. A preview is how a change is tried, so it has none."""
     if options.on_change == "redo" or options.fresh or options.is_preview:
         return None
-    if own and (footer := read_own_footer(own)) and _is_whole(footer):
+    if own and (footer := read_own_footer(own)) and _counts(footer, options):
         return LastOutput(own, footer)
     for place in reversed(options.reuse_from or ()):
         for other, _ in reversed(find_parquet(locate(place))):
             with suppress(pa.ArrowInvalid, FileNotFoundError), open_uncached(other) as file:
                 footer = footer_in(pq.read_metadata(file), other)
-                if footer and _is_whole(footer) and (simulated or not footer.simulated):
+                if footer and _counts(footer, options) and (simulated or not footer.simulated):
                     return LastOutput(other, footer)
     return None
 
 
-def _is_whole(footer: Footer) -> bool:
+def _counts(footer: Footer, options: TableOptions) -> bool:
+    if footer.vector_column and options.on_change == "keep":  # A vector is no answer to keep.
+        return False
     return not footer.partial and footer.run_summary.succeeded > 0

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from deuz_airflow.core.billing.tokens import LIKELY_BYTES_PER_TOKEN, bytes_as_text, fewest_tokens, text_tokens
+from deuz_airflow.core.billing.tokens import LIKELY_BYTES_PER_TOKEN, bytes_as_text, fewest_tokens
 from deuz_airflow.core.text import counted
 from deuz_airflow.core.types.batches import new_token
 from deuz_airflow.core.types.requests import Content
@@ -90,8 +90,8 @@ class Sizing:
     def _check_strictly(self, size: np.ndarray, contents: Sequence[Content | None]) -> Iterator[tuple[int, str]]:
         """For a host that would cut a text short and say nothing. A row is sent only if it is sure to fit."""
         most = self._context or _LEAST_EMBEDDING_CONTEXT
-        for row in np.flatnonzero(size > most).tolist():
-            if (tokens := text_tokens(str(contents[row]))) > most:
+        for row in np.flatnonzero(size + self._writer.shared_tokens > most).tolist():
+            if (tokens := self._writer.input_tokens([contents[row] or ""])[0]) > most:
                 self._may_be_cut.append(self._rows + row)
                 if self._context:
                     yield row, f"The text may be too long: up to {tokens:,} tokens, and the model reads only {most:,}."

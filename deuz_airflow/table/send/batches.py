@@ -27,6 +27,7 @@ from deuz_airflow.table.send.tracker import Tracker
 from deuz_airflow.table.state.lifecycle import NotMade, QueueRefused, ReadFailed, Sought
 from deuz_airflow.table.state.packing import Indices
 from deuz_airflow.table.state.records import Batch
+from deuz_airflow.table.terms.balance import balanced
 
 log = logging.getLogger(__name__)
 
@@ -64,12 +65,12 @@ class BatchRoute:
             if len(chosen) < least:
                 return Selection(short_of=chosen.short_of, next_hold=chosen.next_hold, too_few=chosen.rows)
             # What is left must make a batch too, or it would go at full price.
-            if not least <= backlog - least < len(chosen) < backlog:
+            if (count := balanced(backlog, len(chosen), least)) == len(chosen):
                 upload_id, streak = gateway.upload(spool, token, plan.staging), queue.full_streak + 1
                 if batch := self.tracker.record_intent(token, selector, chosen, upload_id, streak):
                     self._create(batch, spool)
                 return chosen
-        return self.send(rows[: backlog - least], selector, queue, backlog)
+        return self.send(rows[:count], selector, queue, backlog)
 
     def _gateway(self, batch: Batch) -> Gateway:
         return self.connect(batch.model).speaking(embeds=batch.embeds)

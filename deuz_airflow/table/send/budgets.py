@@ -33,7 +33,6 @@ class Budgets:
 
     def rates(self, model: str, tier: Tier, at: float | None = None) -> Rates | None:
         at = self._clock.now() if at is None else at
-        # Only where the region matters, since a batch can be given up with no key at hand.
         if parse_model(model).host.regional_percent != 100:
             return self._connect(model).rates(tier, at)
         return rates_for(model, tier, at, self._prices)

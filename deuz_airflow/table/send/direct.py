@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 
+import numpy as np
 import tenacity
 
 from deuz_airflow.core.clock import Clock
@@ -48,7 +49,7 @@ class DirectRoute:
     clock: Clock
     folder: StateFolder
 
-    def send(self, rows: Indices, selector: Selector) -> Selection:
+    def send(self, rows: Indices, selector: Selector, attempts: np.ndarray) -> Selection:
         """Ask for as many of the rows as fit in memory and in the budget."""
         writer, chosen, bodies = selector.writer, Selection(), list[bytes]()
 
@@ -65,7 +66,10 @@ class DirectRoute:
             def ask(start: int, stop: int) -> list[Reply]:
                 return gateway.ask_together(bodies[start:stop], sizes[start:stop], start)
 
-            edges = _packed(sizes) if gateway.asks_together else range(len(bodies) + 1)
+            # One text can fail a whole call, so a row has less company each time, and none on its last attempt.
+            is_last = (attempts > 0) & (attempts + 1 >= self.tracker.state.options.max_attempts)
+            most = np.select([is_last, attempts > 0], [1, _TEXTS_IN_A_CALL // 10], _TEXTS_IN_A_CALL).tolist()
+            edges = _packed(sizes, most) if gateway.asks_together else range(len(bodies) + 1)
             calls = Calls(ask, edges, self.tracker.state.options.max_concurrency, self.clock)
             if self._make(calls, saved):
                 self._collect(batch, saved)
@@ -159,12 +163,15 @@ class DirectRoute:
         self.tracker.collect(batch, [replies], None, list(uncounted))
 
 
-def _packed(sizes: Sequence[int]) -> list[int]:
-    """Where each call's requests start, and where the last one's end."""
+def _packed(sizes: Sequence[int], most: Sequence[int]) -> list[int]:
+    """Where each call's requests start, and where the last one's end. Each is in a call of at `most` so many."""
     edges, tokens = [0], 0
     for position, size in enumerate(sizes):
-        if tokens and (position - edges[-1] == _TEXTS_IN_A_CALL or tokens + size > _TOKENS_IN_A_CALL):
-            edges, tokens = [*edges, position], 0
+        if tokens and (
+            position - edges[-1] >= min(most[edges[-1] : position + 1]) or tokens + size > _TOKENS_IN_A_CALL
+        ):
+            edges.append(position)
+            tokens = 0
         tokens += size
     return [*edges, len(sizes)]
 

@@ -1,6 +1,7 @@
 """Adds up what a batch's replies were billed for, and what they would have cost without batching or without a cache."""
 
 from collections.abc import Iterable
+from functools import cache, partial
 
 from deuz_airflow.core.billing.prices import Rates
 from deuz_airflow.core.types.replies import Reply, Usage
@@ -10,18 +11,18 @@ from deuz_airflow.table.state.records import Batch, Bill
 
 class Savings:
     def __init__(self, batch: Batch, budgets: Budgets) -> None:
-        self._is_batched = batch.tier == "batch"
-        self._standard = budgets.rates(batch.model, "standard", batch.received_at)
-        self._own = budgets.rates(batch.model, batch.tier, batch.received_at)
+        self._tier, self._rates = batch.tier, cache(partial(budgets.rates, batch.model, at=batch.received_at))
         self.bill = Bill()
         """Without the amounts that the books keep."""
 
     def add(self, replies: list[Reply]) -> None:
         billed = [(reply.usage, reply.cost_pico) for reply in replies if reply.usage is not None]
+        if not billed:  # A batch is given up with no key at hand, and a region's rates need one.
+            return
         cached = [each for each in billed if each[0].cached_input_tokens or each[0].cache_write_tokens]
         uncached = ((Usage(usage.input_tokens, usage.output_tokens), pico) for usage, pico in cached)
-        saved, saved_unknown = _saved(self._standard, billed if self._is_batched else ())
-        cache_saved, cache_saved_unknown = _saved(self._own, uncached)
+        saved, saved_unknown = _saved(self._rates("standard"), billed if self._tier == "batch" else ())
+        cache_saved, cache_saved_unknown = _saved(self._rates(self._tier), uncached)
         self.bill += Bill(
             input_tokens=sum(usage.input_tokens for usage, _ in billed),
             unpriced=sum(pico is None for _, pico in billed),

@@ -11,6 +11,7 @@ from deuz_airflow.core.billing.prices import Tier
 from deuz_airflow.core.billing.records import Amount
 from deuz_airflow.core.clock import Clock
 from deuz_airflow.core.errors import BatchError, BudgetError, OutOfCreditError
+from deuz_airflow.core.money import dollars, to_usd
 from deuz_airflow.core.types.batches import BatchStatus
 from deuz_airflow.core.wire.writer import RequestWriter
 from deuz_airflow.table.answers.kind import AnswerKind
@@ -123,6 +124,7 @@ class Sender:
             announce("Sending")
             chosen = self._send_batch(snapshot, queue)
             if chosen.too_few and not self._may_find_room(chosen):
+                self._require_money_for_full_price(snapshot, chosen)
                 chosen = self._send_directly(snapshot, announce, np.array(chosen.too_few, np.int32))
         if chosen:
             return None
@@ -137,6 +139,23 @@ class Sender:
         room = self._budgets.current(self._journal.state).room()
         return bool(self._journal.state.in_flight) or (chosen.short_of == "budget" and room.now != room.later)
 
+    def _require_money_for_full_price(self, snapshot: Snapshot, chosen: Selection) -> None:
+        """Direct calls only shrink the room for a batch, unless they teach how short the answers are."""
+        state, backlog, writers = self._journal.state, self._journal.backlog, self.writers(snapshot)
+        if chosen.short_of != "budget" or (writers.may_tighten and state.lessons.answers_to_learn):
+            return
+        rest = self.forecast(state, snapshot, backlog.first(len(backlog)))
+        room = self._budgets.current(state).room()
+        if (replace(rest, rates=self._budgets.rates(state.options.model, "standard")).pico or 0) > room.later.pico:
+            least = state.options.can.least_batch_requests
+            message = (
+                f"{len(backlog):,} rows are still unanswered. The smallest batch that the host takes has {least:,}, "
+                f"whose worst case of about {dollars(to_usd(least * chosen.next_hold.pico))} does not fit "
+                f"{room.figures}, nor would all the rows at the standard price. Paid answers are kept. Raise the cap, "
+                "or lower max_output_tokens, then clear the task that submits, or run again."
+            )
+            self._stop(BudgetError(message))
+
     def _send_directly(
         self, snapshot: Snapshot, announce: Callable[[str], None], rows: Indices | None = None
     ) -> Selection:
@@ -146,7 +165,7 @@ class Sender:
         selector = self._selector(snapshot, "standard", self._money)
         if rows is None:
             rows = next_slice(state, self._journal.backlog, marks_cache=selector.writer.marks_cache)
-        return self._direct.send(rows, selector)
+        return self._direct.send(rows, selector, self._journal.backlog.attempts(rows))
 
     def _send_batch(self, snapshot: Snapshot, queue: Queue) -> Selection:
         state, money = self._journal.state, self._money

@@ -55,6 +55,9 @@ class Backlog:
     def all_tried(self) -> bool:
         return bool(self._attempts[:-1][self._left].all())
 
+    def attempts(self, rows: Indices) -> np.ndarray:
+        return self._attempts[rows]
+
     @property
     def given_up(self) -> int:
         """How many rows are still worth another attempt and have none left."""

@@ -93,13 +93,25 @@ def test_a_token_that_an_error_quotes_is_blanked(sim, connect, model, cloud):
     assert not [token for token in sim.tokens if token in str(caught.value)]
 
 
-@pytest.mark.parametrize("model", [VERTEX])
-def test_a_token_service_that_is_down_passes_and_proves_that_nothing_was_sent(sim, connect, cloud):
-    job = connect(VERTEX, **staging_for(VERTEX)).submit(questions(1))
-    sim.fail("token", drop=True, times=None)
+@pytest.mark.parametrize("model", [BEDROCK, VERTEX])
+@pytest.mark.parametrize("fault", [{"drop": True}, {"status": 502}])
+def test_a_token_service_that_is_down_passes_and_proves_that_nothing_was_sent(
+    sim, connect, model, cloud, fault, monkeypatch
+):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    job = connect(model, **staging_for(model)).submit(questions(1))
+    sim.fail("token", times=None, **fault)
     with pytest.raises(NetworkError, match="Signing in") as caught:
-        connect(VERTEX, api_key=None, cloud=cloud).status(job)
+        connect(model, api_key=None, cloud=cloud).status(job)
     assert (caught.value.retryable, caught.value.sent, calls(sim, "status")) == (True, False, [])
+
+
+@pytest.mark.parametrize("model", [BEDROCK])
+def test_no_create_call_starts_after_a_sign_in_that_outlasts_its_minute(sim, clock, connect, cloud):
+    sim.token_seconds, sim.latency = 3600, {"token": 120}
+    with pytest.raises(NetworkError, match="took too long"):
+        connect(BEDROCK, api_key=None, **staging_for(BEDROCK)).submit(questions(1))
+    assert calls(sim, "create") == []
 
 
 def test_with_no_credentials_the_error_says_where_to_put_them(sim, connect):

@@ -4,6 +4,7 @@ import json
 import sqlite3
 
 import duckdb
+import httpx
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -11,10 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from deuz_airflow import BatchError, Message, SqlTarget, embed_table, estimate_table, export_table
+from deuz_airflow import BatchError, Message, SqlTarget, compare_tables, embed_table, estimate_table, export_table
 from deuz_airflow.testing import Answer, simulated_vector
 from tests.report.runs import load
-from tests.table.conftest import ANTHROPIC, tickets
+from tests.table.conftest import ANTHROPIC, CHAT, tickets
 
 OPENAI, AZURE, LOCAL = "openai:text-embedding-3-small", "azure:search", "openai-chat:minilm"
 MISTRAL, TITAN = "mistral:mistral-embed", "bedrock:amazon.titan-embed-text-v2:0"
@@ -159,6 +160,8 @@ def test_a_task_type_is_given_as_the_model_takes_it(job, embed, task_type, sent)
         ({"on_change": "keep"}, "mix vectors"),
         ({"task_type": "CLUSTERING"}, "has no task types"),
         ({"dimensions": 2000}, "at most 1,536"),
+        ({"model": MISTRAL, "dimensions": 256}, "always gives 1,024"),
+        ({"provider_options": {"dimensions": 256}}, "Remove 'dimensions' from provider_options"),
         ({"model": ANTHROPIC}, "can't get embeddings"),
         ({"prompt": lambda row: [Message(role="system", content="a"), Message(content="b")]}, "of one text"),
         ({"source": [{"text": "a", "Embedding": 1}]}, "two columns named 'embedding'"),
@@ -183,3 +186,49 @@ def test_an_output_can_be_reported_on_exported_and_read_as_a_source(job, embed, 
     assert np.array([json.loads(each) for (each,) in stored]) == pytest.approx(expected(ROWS, 4), abs=1e-6)
     again = {"output_path": tmp_path / "again.parquet", "column_prefix": "second_", "field_prefix": "second_"}
     assert embed(job.output, **again).succeeded == len(ROWS)
+
+
+def test_vectors_are_neither_kept_as_answers_nor_compared(job, embed, tmp_path):
+    embed(ROWS, dimensions=4)
+    with pytest.raises(BatchError, match="holds embeddings"):
+        compare_tables({"a": job.output, "b": job.output})
+    job.run(ROWS, model=CHAT, on_change="keep")
+    assert job.column("llm_text") == [f"re: {row['text']}" for row in ROWS]
+
+
+@pytest.mark.parametrize("model", [GEMINI_2])
+def test_the_words_for_a_task_count_in_the_worst_case(job, embed):
+    rows, options = [{"text": f"w{n}"} for n in range(50)], {"dimensions": 4, "task_type": "SEMANTIC_SIMILARITY"}
+    estimate = estimate_table(rows, model=job.model, prompt="{{ row.text }}", embed=True, **options)
+    assert embed(rows, **options).spent_usd <= estimate.worst_case_usd
+
+
+@pytest.mark.parametrize("model", [LOCAL, TITAN])
+def test_a_night_with_no_vector_keeps_the_columns_size_or_says_that_it_is_unknown(job, embed, tmp_path):
+    def size():
+        return pq.read_schema(job.output).field("embedding").type.list_size
+
+    is_unknown = any("size is unknown" in each for each in embed([{"text": ""}]).warnings)
+    assert (size(), is_unknown) == ((1, True) if job.model == LOCAL else (1024, False))
+    embed(ROWS)
+    usual = size()
+    embed([{"text": ""}])
+    assert size() == usual > 1
+
+
+@pytest.mark.parametrize("model", [LOCAL])
+def test_a_text_that_makes_the_server_fail_takes_no_other_with_it(job, embed):
+    job.sim.answer = lambda request: Answer(outcome="errored") if request.prompt == "ticket 130" else None
+    assert embed(tickets(200), dimensions=4).failed == 1
+    assert job.column("llm_status")[130] == "errored"
+
+
+@pytest.mark.parametrize("model", [LOCAL])
+def test_an_odd_item_fails_only_its_row_and_what_was_paid_for_is_kept(job, embed):
+    data = [{"embedding": each} for each in ([1, 0], [None, 1], [0, 1], [1, 0, 0])]
+    calls = []
+    transport = httpx.MockTransport(lambda call: calls.append(call) or httpx.Response(200, json={"data": data}))
+    embed(tickets(4), transport=transport, max_failed_fraction=1)
+    assert job.column("llm_status") == ["succeeded", "invalid", "succeeded", "invalid"]
+    embed(tickets(4), transport=transport, max_failed_fraction=1, capabilities={"dimensions": 3})
+    assert (job.column("embedding")[3], [call.method for call in calls].count("POST")) == ([1, 0, 0], 1)

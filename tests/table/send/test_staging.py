@@ -1,12 +1,16 @@
 """Bedrock and Vertex AI, whose files go through the user's bucket."""
 
 import json
+import sys
 from typing import Literal
 
 import pytest
 from pydantic import BaseModel
 
 from deuz_airflow import BatchError, estimate_table
+from deuz_airflow.core.wire.gateway import Gateway
+from deuz_airflow.table.environment import Environment
+from deuz_airflow.table.repair import abandon_batch
 from deuz_airflow.testing import Answer
 from tests.support.documents import image, pdf
 from tests.support.s3 import bucket, s3_endpoint  # noqa: F401
@@ -134,13 +138,20 @@ def run_with_minimum(job):
     [
         (100, {}, [100]),
         (430, {"batch_size": 200}, [200, 130, 100]),
+        (310, {"batch_size": 120}, [110, 100, 100]),
         (150, {"batch_size": 100}, [100]),
         (250, {"max_enqueued_tokens": 50}, [100, 100]),
     ],
 )
 def test_batches_are_balanced_so_that_none_is_too_small(job, run_with_minimum, rows, options, sizes):
+    estimate = estimate_table(tickets(rows), model=job.model, prompt="{{ row.text }}", **options)
     run_with_minimum(tickets(rows), **options)
     assert [batch.size for batch in job.sim.batches] == sizes
+    direct = [f"{rows - sum(sizes)} requests"] if rows > sum(sizes) else []
+    assert (estimate.batches, [each.partition(" would be sent")[0] for each in estimate.warnings]) == (
+        len(sizes),
+        direct,
+    )
 
 
 @on_bedrock
@@ -170,6 +181,52 @@ def test_a_budget_too_tight_for_a_first_batch_holds_and_most_rows_still_go_at_ha
     summary = run_with_minimum(tickets(1000), budget_usd=0.08)
     assert summary.spent_usd <= 0.08
     assert 0 < job.column("llm_tier").count("standard") < 100
+
+
+@on_bedrock
+def test_a_budget_that_fits_neither_a_batch_nor_full_price_stops_the_run_before_it_spends(job, run_with_minimum):
+    thinking = {"thinking": {"type": "adaptive"}, "metadata": {"user_id": "reasoning"}}
+    with pytest.raises(BatchError, match=r"smallest batch.*has 100.*Raise the cap"):
+        run_with_minimum(tickets(800), budget_usd=0.1, provider_options=thinking)
+    assert job.sim.bill == 0
+
+
+@on_both
+@pytest.mark.parametrize("ending", ["expired", "cancelled"])
+def test_a_job_that_ended_early_and_whose_results_are_not_there_yet_is_not_bought_again(job, ending):
+    job.sim.stick(0.5)
+    job.kill("status", "after", ROWS)
+    if ending == "cancelled":
+        with Gateway(job.model, api_key=job.sim.api_key, base_url=job.sim.base_url(job.model)) as console:
+            console.cancel(job.sim.batches[0].id)
+    job.sim.expire()
+    hidden = {name: job.staged.pop(name) for name in [*job.staged] if "/results/" in name}
+    with pytest.raises(BatchError, match=r"incomplete.*Nothing is sent again"):
+        job.run(ROWS)
+    job.staged.update(hidden)
+    job.run(ROWS, max_failed_fraction=1)
+    assert len(set(job.billed)) == len(job.billed) >= 3
+
+
+@on_vertex
+def test_an_empty_line_does_not_hide_an_answer_in_another_file(job):
+    job.sim.stick(0.5, then="expired")
+    job.kill("download", "before", ROWS)
+    name = results(job)
+    job.staged[name.replace("predictions.", "incremental_predictions.")] = whole = job.staged[name]
+    job.staged[name] = "\n".join(
+        json.dumps(json.loads(line) | {"response": {}}) for line in whole.splitlines()
+    ).encode()
+    job.run(ROWS)
+    job.assert_whole_and_paid_once(ROWS)
+
+
+@on_vertex
+def test_a_batch_is_given_up_with_no_credentials_at_hand(job, monkeypatch):
+    job.kill("status", "before", ROWS)
+    monkeypatch.delenv("GOOGLE_CLOUD_PROJECT")
+    monkeypatch.setitem(sys.modules, "google.auth", None)
+    assert abandon_batch(job.output, Environment(), job.sim.batches[0].id).phase == "ended"
 
 
 @on_bedrock
