@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from statistics import fmean
@@ -57,6 +58,23 @@ def mean(tries):
     """Of the CPU, again with the most memory."""
     means = {name: fmean(getattr(figures, name) for figures in tries) for name in ("cpu", "micros")}
     return SimpleNamespace(**means, mb=max(figures.mb for figures in tries))
+
+
+def side_by_side(short, long):
+    """Repeats the short job for as long as the long one takes, on the same core.
+
+    A shared machine's speed drifts by more than the ratio of two such jobs can bear, and this way both meet the same.
+    """
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [max(cores)])
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            running, tries = pool.submit(long), [short()]
+            while not running.done():
+                tries.append(short())
+    finally:
+        os.sched_setaffinity(0, cores)
+    return mean(tries), running.result()
 
 
 def show(name, figures, note=""):

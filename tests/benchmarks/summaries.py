@@ -1,10 +1,12 @@
 """Jobs with `group_by` and with `attachments`."""
 
+from functools import partial
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tests.benchmarks.rig import mean, object_store, provider, show
+from tests.benchmarks.rig import mean, object_store, provider, show, side_by_side
 from tests.benchmarks.tables import prose
 from tests.support.documents import pdf
 from tests.support.facts import PROMPT
@@ -40,18 +42,15 @@ def groups(rig):
     for name in INTERFACES:
         show(f"100 in 2 groups, {name}", measure(name, 100, 2, small))
         show(f"1,000,000 in 10,000, {name}", measure(name, 1_000_000, 10_000, million))
-    # Means, with short runs on both sides of each long one. A best of several would favour the short job, which can
-    # fit into a quiet moment of a shared machine.
-    ten_million, short, long = _write_messages(rig.new_path(".parquet"), 10_000_000, 100_000), [], []
-    for _ in range(3):
-        short += [measure("run_table", 1_000_000, 10_000, million) for _ in range(3)]
-        long += [measure("run_table", 10_000_000, 100_000, ten_million)]
-        short += [measure("run_table", 1_000_000, 10_000, million) for _ in range(3)]
-    few, many = mean(short), mean(long)
-    show("1,000,000 in 10,000, mean of 18", few)
-    show("10,000,000 in 100,000, mean of 3", many, f"{many.cpu / few.cpu:.1f} x 1,000,000")
-    ratios = (each.cpu / mean(short[6 * n : 6 * n + 6]).cpu for n, each in enumerate(long))
-    print("  round by round: " + ", ".join(f"{ratio:.1f}" for ratio in ratios))
+    ten_million = _write_messages(rig.new_path(".parquet"), 10_000_000, 100_000)
+    small_job = partial(measure, "run_table", 1_000_000, 10_000, million)
+    rounds = [
+        side_by_side(small_job, partial(measure, "run_table", 10_000_000, 100_000, ten_million)) for _ in range(3)
+    ]
+    few, many = map(mean, zip(*rounds, strict=True))
+    show("1,000,000 in 10,000, beside the next", few)
+    show("10,000,000 in 100,000, mean of three", many, f"{many.cpu / few.cpu:.1f} x 1,000,000")
+    print("  round by round: " + ", ".join(f"{large.cpu / first.cpu:.1f}" for first, large in rounds))
     for rows, customers, size in ((500_000, 50_001, 600), (1000, 10, 1_000_000), (100, 10, 8_000_000)):
         source = _write_messages(rig.new_path(".parquet"), rows, customers, size)
         pq.write_table(pq.read_table(source), source, use_dictionary=False, write_batch_size=max(1, 8_000_000 // size))
