@@ -45,6 +45,7 @@ from .operators import DeuzEmbedOperator as DeuzEmbedOperator
 from .operators import DeuzEstimateOperator as DeuzEstimateOperator
 from .operators import DeuzSubmitOperator as DeuzSubmitOperator
 from .sensors import DeuzBatchSensor as DeuzBatchSensor
+from .table.distill_types import Distill as Distill
 from .table.estimate import TableEstimate as TableEstimate
 from .table.estimate import estimate_table as estimate_table
 from .table.export.exporting import export_table as export_table

@@ -27,7 +27,7 @@ _READERS: dict[str, tuple[str, Callable[[str], object]]] = {
     "output_schema": ("FILE.py:CLASS|MODULE:CLASS|JSON", read_schema),
     "shared_budget": ("JSON", read_shared_budget),
     "prices": ("JSON|FILE", read_prices),
-    **dict.fromkeys(["vars", "provider_options", "capabilities"], ("JSON", read_object)),
+    **dict.fromkeys(["vars", "provider_options", "capabilities", "distill"], ("JSON", read_object)),
 }
 _METAVARS: dict[object, str] = {int: "N", float: "NUMBER"}
 

@@ -11,6 +11,7 @@ from deuz_airflow.core.text import counted
 from deuz_airflow.report.loading import load_report
 from deuz_airflow.report.text import counts, duration, moment, money, one_line
 from deuz_airflow.report.views import BatchView, OutputView, Report
+from deuz_airflow.table.distill_types import DistillSummary
 
 _BATCHES_SHOWN = 10
 
@@ -39,6 +40,7 @@ def _show_one(view: OutputView) -> None:
         return
     cached = view.saved_by_caching_usd
     saved = {"by batching": view.saved_by_batching_usd, "by caching": cached, "by reuse": view.saved_by_reuse_usd}
+    saved["by distilling"] = view.distill["saved_usd"] if view.distill else None
     print_facts(
         {
             "Run": f"{view.run_id} of {view.owner}",
@@ -47,6 +49,7 @@ def _show_one(view: OutputView) -> None:
             "Rows": f"{view.rows:,}" + (f" ({counts(view.rows_by_status)})" if view.rows else ""),
             "Rows are in": view.rows_path != view.output_path and view.rows_path,
             "Reused": view.rows_reused and counted(view.rows_reused, "row"),
+            "Distilled": view.distill and str(DistillSummary(**view.distill)),
             "Spent": money(view.spent_usd) + ("" if view.budget_usd is None else f" of {money(view.budget_usd)}"),
             "All runs": view.total_spent_usd != view.spent_usd and money(view.total_spent_usd),
             "Held": view.held_usd and f"{money(view.held_usd)}, the worst case of open batches",

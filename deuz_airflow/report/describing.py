@@ -87,7 +87,7 @@ def add_summary(view: OutputView, summary: RunSummary) -> None:
     for name in RunSummary.model_fields.keys() & set(view.__struct_fields__) - {"output_path"}:
         setattr(view, name, summary[name])
     view.rows_by_status = {status: rows for status, rows in summary.rows_by_status.items() if rows}
-    view.rows_failed = summary.failed
+    view.rows_failed, view.distill = summary.failed, summary.distill.model_dump() if summary.distill else None
     view.errors = {error.message: error.rows for error in summary.errors}
 
 

@@ -5,7 +5,7 @@ Times are Unix seconds. An amount is None where some of it has no known price.
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct, field
 
@@ -90,6 +90,8 @@ class OutputView(Struct, kw_only=True):
     saved_by_caching_usd: float | None = 0
     """Below 0 where the misses cost more than the hits saved."""
     saved_by_reuse_usd: float = 0
+    distill: dict[str, Any] | None = None
+    """As in the run's summary."""
     errors: dict[str, int] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     batches: list[BatchView] = field(default_factory=list)

@@ -17,6 +17,7 @@ from deuz_airflow.core.text import counted
 from deuz_airflow.table.answers import answer_kind
 from deuz_airflow.table.answers.retry import RetryPolicy
 from deuz_airflow.table.chunks import rows_in_a_chunk
+from deuz_airflow.table.distill.sizes import fewest_sent
 from deuz_airflow.table.environment import Environment, PathArgument
 from deuz_airflow.table.groups.forecast import likely_merges, most_merge_tokens
 from deuz_airflow.table.options import TableOptions
@@ -25,7 +26,7 @@ from deuz_airflow.table.output.published import read_back
 from deuz_airflow.table.plan.accidents import shrinkage
 from deuz_airflow.table.plan.canary import canary_size
 from deuz_airflow.table.plan.requests import Chunk, RequestStream, open_requests
-from deuz_airflow.table.plan.reuse import Matching
+from deuz_airflow.table.plan.reuse import Matching, standing_answers
 from deuz_airflow.table.state.contents import readable_prompts
 from deuz_airflow.table.state.experience import Experience, Lessons
 from deuz_airflow.table.state.folder import StateFolder, explaining_storage_errors
@@ -69,6 +70,9 @@ class TableEstimate(BaseModel):
     likely_usd: float | None
     worst_case_usd: float | None
     """One attempt at every row, with each answer as long as `max_output_tokens` allows."""
+    least_rows_to_send: int | None = None
+    least_usd: float | None = None
+    """With `distill`, these two are the low end of a range. The other figures are for sending every row."""
     assumptions: list[str]
     warnings: list[str]
     sample_prompts: list[str]
@@ -80,6 +84,13 @@ class TableEstimate(BaseModel):
         cost = "an unknown amount"
         if self.likely_usd is not None and self.worst_case_usd is not None:
             cost = f"about {dollars(self.likely_usd)}, and at most {dollars(self.worst_case_usd)}"
+        if (least := self.least_rows_to_send) is not None:
+            span = (
+                ""
+                if self.likely_usd is None
+                else f", for about {dollars(self.least_usd)} to {dollars(self.likely_usd)}"
+            )
+            return f"Between {least:,} and {self.rows_to_send:,} of {self.rows:,} rows would go to {self.model}{span}."
         requests = f" in {self.requests:,} requests" if self.requests > self.rows_to_send else ""
         return f"{self.rows_to_send:,} of {self.rows:,} rows would go to {self.model}{requests}, for {cost}."
 
@@ -142,6 +153,7 @@ def estimate(options: TableOptions, environment: Environment) -> TableEstimate:
         return None if usual is None or dearer is None else to_usd(usual + round((dearer - usual) * share))
 
     likely = usd(attrgetter("pico"))
+    least = fewest_sent(wish, len(todo), int(index.leads().sum()) - len(todo)) if (wish := options.distill) else None
     worst_tokens = all_tokens[todo] + most_merge_tokens(index, todo, forecast.writer.max_output_tokens)
     objection = stream.kept_rows.objection(todo, forecast_of)
     to_send, too_large = output_rows(matching.unsent), index.by_output_row(index.kind == TOO_LARGE)
@@ -164,6 +176,8 @@ def estimate(options: TableOptions, environment: Environment) -> TableEstimate:
         queue_fills=fills,
         likely_usd=likely,
         worst_case_usd=usd(lambda each: _worst_pico(each, worst_tokens)),
+        least_rows_to_send=least,
+        least_usd=None if least is None or likely is None else likely * least / max(1, len(todo)),
         assumptions=list(_assumptions(options, forecast, canary)),
         warnings=[
             *([f"The run would stop. {objection}"] if objection else []),
@@ -234,8 +248,10 @@ def _match(
         state = journal.state if journal.exists else None
         if footer and not options.fresh:
             matching.cross_off(read_back(folder.output, footer))
+            if options.accepts_local(footer.local_agreement):
+                matching.cross_off(read_back(folder.output, footer, local=True))
         if state and not options.fresh:
-            matching.cross_off_state(folder, state.answers, state.in_flight)
+            matching.cross_off_state(folder, standing_answers(state, options), state.in_flight)
     if options.reuse_from is not None and not options.fresh:
         # With no key to go by, take it that the run goes where the earlier ones went.
         own = folder.output if folder else None
@@ -261,7 +277,9 @@ def _assumptions(options: TableOptions, forecast: Forecast, canary: int) -> Iter
     if cached := forecast.cached_tokens:
         basis = f"That is a guess: {measure}." if known.hit_rate is None else "Earlier rows did."
         yield f"The rows share {cached:,} tokens, and {forecast.hit_rate:.0%} find them in the prompt cache. {basis}"
-    if canary:
+    if options.distill:
+        yield f"Only the run can tell how many rows go, in up to {options.distill.max_rounds} rounds."
+    elif canary:
         yield f"The job has not succeeded before, so {counted(canary, 'row goes', 'rows go')} first, as a canary."
     if longest := forecast.writer.max_output_tokens:
         yield f"The worst case has every answer use all {longest:,} tokens of max_output_tokens."

@@ -22,13 +22,14 @@ from deuz_airflow.core.errors import BatchError
 from deuz_airflow.core.providers.hosts import parse_model
 from deuz_airflow.core.types.requests import Embedding, RequestSettings, TaskType
 from deuz_airflow.table.addresses import paths_of
+from deuz_airflow.table.distill_types import Distill
 
 if TYPE_CHECKING:
     from deuz_airflow.core.providers.capabilities import Capabilities
 
 NOT_FOR_EMBEDDINGS = (
     *(name for name in RequestSettings.model_fields if name != "provider_options"),
-    *("output_schema", "instructions", "attachments", "attachments_root"),
+    *("output_schema", "instructions", "distill", "attachments", "attachments_root"),
     *("group_by", "order_by", "max_group_tokens", "merge_prompt"),
 )
 _EMBED = "Give each row's text a vector in place of an answer, as `embed_table` does."
@@ -90,6 +91,9 @@ class StoredOptions(RequestSettings, _Checked):
     dedupe: bool = Field(True, description="Send equal requests once. Always off at a temperature above 0.")
     fresh: bool = Field(False, description="Pay again for rows that already have an answer.")
     take_over: bool = Field(False, description="Write to an output that belongs to another task.")
+    distill: Distill | None = Field(
+        None, description="Let a small classifier answer the rows that it is sure of, at a measured agreement."
+    )
     batch_size: int | None = Field(None, ge=1, description="The most rows in one batch.")
     max_enqueued_tokens: int | None = Field(
         None, ge=1, description="The most input tokens that this run keeps in the provider's queue."
@@ -163,6 +167,10 @@ class StoredOptions(RequestSettings, _Checked):
         from deuz_airflow.core.providers.capabilities import capabilities_of
 
         return capabilities_of(parse_model(self.model, self.embed), self.capabilities)
+
+    def accepts_local(self, agreement: float | None) -> bool:
+        """Whether answers that a classifier gave under that promise still stand."""
+        return bool(self.distill and agreement and agreement >= self.distill.agreement)
 
     @property
     def preview_rows(self) -> int | None:
@@ -290,6 +298,8 @@ class TableOptions(StoredOptions, LiveOptions):
 
     @model_validator(mode="after")
     def _suits_its_kind_of_answer(self) -> Self:
+        if self.distill and (self.group_by is not None or self.attachments):
+            raise BatchError("`distill` learns from single rows of text. Remove `group_by` or `attachments`.")
         if not self.embed:
             if self.dimensions or self.task_type:
                 raise BatchError("`dimensions` and `task_type` are for embeddings. Remove them, or give embed=True.")

@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict
 
 from deuz_airflow.core.money import dollars
 from deuz_airflow.core.text import counted
+from deuz_airflow.table.distill_types import DistillSummary
 
 
 class ErrorCount(BaseModel):
@@ -52,6 +53,7 @@ class RunSummary(BaseModel):
     warnings: list[str]
     errors: list[ErrorCount]
     """The five commonest."""
+    distill: DistillSummary | None = None
 
     def __getitem__(self, name: str) -> Any:
         if name not in type(self).model_fields:
@@ -70,4 +72,4 @@ class RunSummary(BaseModel):
         return (
             f"{counted(self.rows, 'row')} in {self.output_path}: {self.succeeded:,} succeeded, {self.failed:,} failed, "
             f"{self.rows_reused:,} reused. This run spent {dollars(self.spent_usd)}."
-        )
+        ) + (f" {self.distill}" if self.distill else "")

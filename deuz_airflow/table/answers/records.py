@@ -19,6 +19,7 @@ from deuz_airflow.core.providers.outcomes import NORMAL_STOPS
 from deuz_airflow.core.types.replies import Reply, Usage
 from deuz_airflow.table.chunks import merged
 from deuz_airflow.table.columns import ADDED, TIME, TOKENS
+from deuz_airflow.table.distill_types import LOCAL
 from deuz_airflow.table.state.arrow_files import read_chunks, write_chunks
 from deuz_airflow.table.state.folder import StateFolder, new_id
 from deuz_airflow.table.state.keys import KEY
@@ -48,6 +49,10 @@ def has_status(records: pa.RecordBatch, statuses: Sequence[str]) -> Mask:
 
 def is_paid(records: pa.RecordBatch) -> Mask:
     return has_status(records, _PAID)
+
+
+def is_local(records: pa.RecordBatch) -> Mask:
+    return np.asarray(pc.equal(records["tier"], LOCAL).fill_null(False).to_numpy(zero_copy_only=False))
 
 
 def is_billed(records: pa.RecordBatch) -> Mask:

@@ -19,6 +19,7 @@ from deuz_airflow.core.text import counted
 from deuz_airflow.core.wire.deadline import calls_end_by
 from deuz_airflow.core.wire.watch import Watched
 from deuz_airflow.table.answers import answer_kind
+from deuz_airflow.table.distill.sizes import fewest_sent
 from deuz_airflow.table.engine import ownership
 from deuz_airflow.table.engine.adoption import Adoption
 from deuz_airflow.table.engine.progress import Progress, Wait
@@ -29,6 +30,7 @@ from deuz_airflow.table.options import LiveOptions, TableOptions
 from deuz_airflow.table.output.footer import read_own_footer
 from deuz_airflow.table.output.publish import Publisher
 from deuz_airflow.table.plan.canary import Canary
+from deuz_airflow.table.plan.distilling import Distilling
 from deuz_airflow.table.plan.kept_rows import KeptRows
 from deuz_airflow.table.plan.live import changed_options, live_fingerprints
 from deuz_airflow.table.plan.merging import Merging
@@ -38,7 +40,7 @@ from deuz_airflow.table.plan.rounds import Rounds
 from deuz_airflow.table.send.budgets import Budgets
 from deuz_airflow.table.send.sender import Sender
 from deuz_airflow.table.send.staged import checked_staging, sweep_staged
-from deuz_airflow.table.state.backlog import Backlog
+from deuz_airflow.table.state.backlog import Backlog, spread
 from deuz_airflow.table.state.folder import StateFolder, explaining_storage_errors, made_at
 from deuz_airflow.table.state.journal import Journal
 from deuz_airflow.table.state.packing import unpack
@@ -85,7 +87,7 @@ class Engine:
         self._budgets = Budgets(self.output.url, live, environment, connect)
         self._planner = Planner(self._folder, self._kind, environment.locate, self._clock)
         self.sender = Sender(journal, self._budgets, self._kind, connect, self._clock)
-        self.rounds: Rounds = Merging(Canary(self.sender.forecast), self._clock)
+        self.rounds: Rounds = Merging(Distilling(Canary(self.sender.forecast), self._clock), self._clock)
         self._publisher = Publisher(journal, self._kind, self._budgets.rates, self._clock)
         self._last_snapshot: Snapshot | None = None
         self._digest: str | None = None
@@ -240,7 +242,9 @@ class Engine:
         if self._kept_rows and (objection := self._kept_rows.objection(todo, forecast)):
             raise BatchError(objection, "stopped")
         if len(todo) and not state.accepted:
-            self._budgets.require_input_fits(state.options, forecast(todo))
+            wish = state.options.distill
+            sure_to_go = spread(todo, fewest_sent(wish, len(todo), len(snapshot.index) - len(todo))) if wish else todo
+            self._budgets.require_input_fits(state.options, forecast(sure_to_go))
         if notes := self.sender.writers(snapshot).notes(state.lessons, len(todo)):
             state = state.with_run(replace(state.run, notes=list(dict.fromkeys([*state.run.notes, *notes]))))
         return self.rounds.next(state, snapshot, self._kind, Backlog(state.run)) if len(todo) else state

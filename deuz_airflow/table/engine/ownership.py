@@ -98,7 +98,7 @@ def inherit(state: State | None, claim: Claim, plan: Plan, now: float) -> State:
         state = replace(state, header=replace(state.header, receipts=[], experience=None))
     if before.claim.is_same_run(claim):
         run = replace(run, started_at=before.started_at, freshened=before.freshened, earlier_bill=before.earlier_bill)
-        return state.with_run(replace(run, first_plan=before.first_plan))
+        return state.with_run(replace(run, first_plan=before.first_plan, distilled=before.distilled))
     past_runs = [PastRun(before.claim, state.bill, before.freshened)]
     for past in state.header.past_runs[:_PAST_RUNS_KEPT]:
         if past.claim.is_same_run(claim):

@@ -12,8 +12,9 @@ from deuz_airflow.core.money import dollars, to_usd
 from deuz_airflow.core.text import counted
 from deuz_airflow.core.types.replies import Status
 from deuz_airflow.table.answers.kind import AnswerKind
-from deuz_airflow.table.answers.records import MAX_OUTPUT_TOKENS, Mask, has_status, is_billed, is_paid
+from deuz_airflow.table.answers.records import MAX_OUTPUT_TOKENS, Mask, has_status, is_billed, is_local, is_paid
 from deuz_airflow.table.columns import TIME, TOKENS, value_counts
+from deuz_airflow.table.distill_types import DistillSummary
 from deuz_airflow.table.output.error_counts import ErrorCounts
 from deuz_airflow.table.output.row_order import RowOrder
 from deuz_airflow.table.output.withholding import Failures
@@ -34,6 +35,7 @@ class Figures:
         self.failures = Failures(snapshot.index, order)
         self.succeeded = np.zeros(len(snapshot.index), bool)
         self.answers = 0
+        self.has_local = False
         self.truncated_at: list[int] = []
         self.misfits = bytearray()
         self._statuses: Counter[str] = Counter(dict.fromkeys(get_args(Status), 0))
@@ -58,7 +60,8 @@ class Figures:
         since = pc.greater_equal(rows["answered_at"], pa.scalar(int(run.started_at * 1e6), TIME))
         ours = pc.and_not(pc.and_(pc.equal(rows["run_id"], run.claim.run_id), since), rows["reused"])
         sent = ours.fill_null(False).to_numpy(zero_copy_only=False)
-        reused = is_paid(rows) & ~sent
+        reused, local = is_paid(rows) & ~sent, is_local(rows)
+        sent, self.has_local = sent & ~local, self.has_local or bool(local.any())
         self._sums.update({name: pc.sum(rows[name]).as_py() or 0 for name in [*TOKENS, "cost_usd"]})
         self._sums.update(unpriced=rows["cost_usd"].filter(is_billed(rows)).null_count)
         self._sums.update(saved=pc.sum(rows["worth_usd"].filter(reused)).as_py() or 0)
@@ -70,6 +73,7 @@ class Figures:
     def summary(self, url: str) -> RunSummary:
         """The figures, once every row has been through."""
         state, bill, sums = self._state, self._state.bill, self._sums
+        distilled = state.run.distilled and state.run.distilled.summary
         ids = [batch.batch_id for batch in state.accepted if batch.batch_id]
         return RunSummary(
             output_path=url,
@@ -90,6 +94,7 @@ class Figures:
             batch_count=len(ids),
             batch_ids=ids[:20],
             warnings=[*state.run.plan.warnings, *state.run.notes, *self._kind.warnings, *self._warnings()],
+            distill=DistillSummary(**distilled) if distilled and state.options.distill else None,
             errors=self._errors.commonest(),
         )
 

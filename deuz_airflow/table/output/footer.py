@@ -49,6 +49,8 @@ class Footer(Struct, frozen=True, rename={"fingerprints": "shape", "truncated_at
     """With `group_by`, how many rows its groups hold. What stands above for each row is then for each request."""
     vector_column: str | None = None
     """For embeddings, the column that holds each answer in place of the text."""
+    local_agreement: float | None = None
+    """Where a classifier gave some of its answers, what was promised of those."""
 
     @property
     def version(self) -> str:

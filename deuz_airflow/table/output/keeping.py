@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from deuz_airflow.table.answers.records import as_columns, is_billed, make_records
 from deuz_airflow.table.columns import TIME
 from deuz_airflow.table.output.row_order import RowOrder
-from deuz_airflow.table.state.records import Receipt
+from deuz_airflow.table.state.records import Origin, Receipt
 
 ProviderTime = Callable[[], float | None]
 
@@ -22,7 +22,7 @@ _KEPT_SECONDS = 30 * 86_400
 
 def unused_answers(order: RowOrder, provider_time: ProviderTime) -> Iterator[pa.RecordBatch]:
     """Paid answers that no row uses, for as long as they are kept."""
-    files = [file for file, leaders in order.leaders.items() if (leaders < 0).any()]
+    files = [file for file, leaders in order.leaders.items() if (leaders < 0).any() and file.origin != Origin.LOCAL]
     now = provider_time() if files else None
     for file in files:
         for records, rows in order.records(file):

@@ -15,6 +15,7 @@ from deuz_airflow.table.answers.records import (
     MAX_OUTPUT_TOKENS,
     as_columns,
     has_status,
+    is_local,
     make_records,
     with_normal_stops,
 )
@@ -43,13 +44,13 @@ def _columns_for(footer: Footer, names: list[str]) -> list[str]:
     return [*added, footer.vector_column] if footer.vector_column and "text" in names else added
 
 
-def read_back(location: Location, footer: Footer) -> Iterator[pa.RecordBatch]:
+def read_back(location: Location, footer: Footer, *, local: bool = False) -> Iterator[pa.RecordBatch]:
     with open_published(location, footer) as file:
-        yield from answers_in(file, footer)
+        yield from answers_in(file, footer, local=local)
 
 
-def answers_in(file: IO[bytes], footer: Footer) -> Iterator[pa.RecordBatch]:
-    """An output's rows as answer records, without those that only repeat another row."""
+def answers_in(file: IO[bytes], footer: Footer, *, local: bool = False) -> Iterator[pa.RecordBatch]:
+    """The model's answers as records, or else the classifier's, without rows that only repeat another."""
     hashes = as_keys(b"".join(from_hex(chunk[0]) for chunk in _read_columns(file, footer, ["request_hash"])))
     occurrences = count_occurrences(find(hashes, hashes))
     keys, start = mix(hashes, occurrences), 0
@@ -69,7 +70,7 @@ def answers_in(file: IO[bytes], footer: Footer) -> Iterator[pa.RecordBatch]:
         }
         records = with_normal_stops(make_records(chunk.num_rows, as_columns(chunk) | derived))
         # A row with no model was never sent: it is skipped or too large.
-        useful = chunk["model"].is_valid().to_numpy(zero_copy_only=False)
+        useful = chunk["model"].is_valid().to_numpy(zero_copy_only=False) & (is_local(chunk) == local)
         if footer.shares_answers:
             useful &= occurrences[start : start + chunk.num_rows] == 0
         start += chunk.num_rows
@@ -88,8 +89,9 @@ def succeeded_hashes(location: Location, footer: Footer) -> pa.Array:
     if not footer.nuls_judged:
         return as_keys(b"")
     with open_published(location, footer) as file:
-        chunks = _read_columns(file, footer, ["request_hash", "status"])
-        return as_keys(b"".join(from_hex(chunk[0].filter(has_status(chunk, ["succeeded"]))) for chunk in chunks))
+        chunks = _read_columns(file, footer, ["request_hash", "status", "tier"])
+        final = (chunk[0].filter(has_status(chunk, ["succeeded"]) & ~is_local(chunk)) for chunk in chunks)
+        return as_keys(b"".join(map(from_hex, final)))
 
 
 @contextmanager
@@ -107,7 +109,7 @@ def open_published(location: Location, footer: Footer) -> Iterator[IO[bytes]]:
 def _read_columns(file: IO[bytes], footer: Footer, names: list[str]) -> Iterator[pa.RecordBatch]:
     parquet = pq.ParquetFile(file)
     usable = {each.name for each in parquet.schema_arrow if each.name != footer.vector_column or each.type.num_fields}
-    if set(_columns_for(footer, _INDISPENSABLE)) <= usable:
+    if set(_columns_for(footer, _INDISPENSABLE + ["tier"] * bool(footer.local_agreement))) <= usable:
         yield from read_requests(parquet, footer, names)
 
 

@@ -19,7 +19,8 @@ def judged_rows(index: Index, answers: RowAnswers, pending: Mask | bool = False)
     # A request that had failed in the published output too must not fail a quiet night.
     had_failed = answers.rows_published_as_failed()[index.leader]
     # Nor must a few old answers that stricter rules now refuse, so those count only against the whole table.
-    is_new = (index.kind == ASKED) & (answers.rows_with_answers(Origin.SENT, Origin.UNUSED) | pending)[index.leader]
+    answered = answers.rows_with_answers(Origin.SENT, Origin.UNUSED, Origin.LOCAL)
+    is_new = (index.kind == ASKED) & (answered | pending)[index.leader]
     return index.by_output_row(is_new) & ~index.by_output_row(had_failed)
 
 

@@ -64,20 +64,10 @@ class Canary(Rounds):
             return sending(state, waiting)
         sample = _sample(snapshot.index, _rows(options))
         standing = Standing(state, snapshot, kind, backlog, sample)
-        tried, succeeded, failing, failed = (
-            int(mask[sample].sum()) for mask in (standing.tried, standing.succeeded, standing.failing, standing.failed)
-        )
+        if stopped := _stopped(state, standing, sample):
+            return stopped
+        tried, failing = (int(mask[sample].sum()) for mask in (standing.tried, standing.failing))
         share = standing.allowed / max(standing.judged, 1)
-        is_hopeless = not succeeded and (failed == len(sample) or _is_paying_in_vain(state, len(sample)))
-        if is_hopeless or _is_clearly_above(failed, len(sample), share):
-            message = (
-                f"Of {len(sample):,} rows that were chosen from all over the table to go first, {tried:,} were tried "
-                f"and {failing:,} have no usable answer. That is clearly above max_failed_fraction="
-                f"{options.max_failed_fraction}, so the other rows were not sent. Mend the cause, then clear the task "
-                "that submits, or run again; paid answers are kept. To read some answers, run with limit=20 and "
-                f"max_failed_fraction=1. To send all rows regardless, set canary=False.{standing.cause()}"
-            )
-            return state.with_run(replace(run, stopped=message))
         enough = min(len(sample), _ENOUGH_TO_PASS) if options.canary == "auto" else len(sample)
         if tried >= enough and not _is_clearly_above(failing, tried, share):
             is_trying_the_cache = backlog.total > len(sample) and not backlog.all_tried
@@ -88,6 +78,30 @@ class Canary(Rounds):
             return sending(state, waiting)
         log.info("This job has not succeeded before, so %s rows go first, to see whether it works.", len(first))
         return sending(state, first)
+
+
+def judged_by(sample: Indices, state: State, snapshot: Snapshot, kind: AnswerKind, backlog: Backlog) -> State | None:
+    """For a first round that was chosen elsewhere, and serves as the canary. None unless the run has to stop."""
+    if not state.options.canary or state.options.max_failed_fraction == 1:
+        return None
+    return _stopped(state, Standing(state, snapshot, kind, backlog, sample), sample)
+
+
+def _stopped(state: State, standing: Standing, sample: Indices) -> State | None:
+    tried, succeeded, failing, failed = (
+        int(mask[sample].sum()) for mask in (standing.tried, standing.succeeded, standing.failing, standing.failed)
+    )
+    is_hopeless = not succeeded and (failed == len(sample) or _is_paying_in_vain(state, len(sample)))
+    if not (is_hopeless or _is_clearly_above(failed, len(sample), standing.allowed / max(standing.judged, 1))):
+        return None
+    message = (
+        f"Of {len(sample):,} rows that were chosen from all over the table to go first, {tried:,} were tried "
+        f"and {failing:,} have no usable answer. That is clearly above max_failed_fraction="
+        f"{state.options.max_failed_fraction}, so the other rows were not sent. Mend the cause, then clear the task "
+        "that submits, or run again; paid answers are kept. To read some answers, run with limit=20 and "
+        f"max_failed_fraction=1. To send all rows regardless, set canary=False.{standing.cause()}"
+    )
+    return state.with_run(replace(state.run, stopped=message))
 
 
 def _the_rest(state: State, backlog: Backlog) -> Indices:

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from deuz_airflow.core.errors import BatchError
 from deuz_airflow.table.answers.kind import AnswerKind
 from deuz_airflow.table.answers.quotes import without_quotes
-from deuz_airflow.table.answers.records import has_status
+from deuz_airflow.table.answers.records import has_status, is_local
 from deuz_airflow.table.columns import CELLS_HASH
 from deuz_airflow.table.options import TableOptions
 from deuz_airflow.table.output.footer import Footer
@@ -78,7 +78,8 @@ def basis_for(footer: Footer, names: Collection[str], today: Today) -> Basis | N
 class EarlierRows:
     """The source's rows with equal cells are paired in order with the output's, since their answers may differ."""
 
-    def __init__(self, parquet: TableStream, footer: Footer, today: Today, basis: Basis) -> None:
+    def __init__(self, parquet: TableStream, footer: Footer, today: Today, basis: Basis, keeps_local: bool) -> None:
+        self._drops_local = footer.local_agreement is not None and not keeps_local
         self.footer, self.basis, self._today = footer, basis, today
         self.definitions = footer.definitions or [_definition_of_format_1(parquet, footer, today)]
         cells, hashes, places = (pa.concat_arrays(list(arrays)) for arrays in zip(*self._read(parquet), strict=True))
@@ -132,7 +133,7 @@ class EarlierRows:
         )
         is_judged &= options.on_change == "keep"
         ours = ["request_hash", "status", *["job"] * bool(footer.definitions), *["text"] * is_judged]
-        ours += [CELLS_HASH] * self.basis.is_hashed
+        ours += [CELLS_HASH] * self.basis.is_hashed + ["tier"] * self._drops_local
         names = [footer.prefix + name for name in ours]
         ids = pa.array([definition.id for definition in self.definitions])
         tried, held, reasons = Counter[int](), Counter[int](), list[str]()
@@ -140,6 +141,8 @@ class EarlierRows:
             rows = chunk.select(names).rename_columns(ours)
             places = pc.index_in(rows["job"], ids).fill_null(-1).to_numpy() if footer.definitions else 0
             places = np.where(has_status(rows, ["succeeded"]), places, -1).astype(np.int32)
+            if self._drops_local:
+                places[is_local(rows)] = -1
             if is_judged:
                 misfits = self._misfits(rows["text"], places)
                 tried.update(places.tolist())

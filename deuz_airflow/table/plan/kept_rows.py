@@ -31,15 +31,15 @@ class KeptRows:
         options, self._today, self._last = today.options, today, last
         self._earlier: EarlierRows | None = None
         if last:
-            with open_published(*last) as file:
+            with open_published(last.location, last.footer) as file:
                 parquet = read_parquet(file)
                 if basis := basis_for(last.footer, parquet.schema.names, today):
-                    self._earlier = EarlierRows(parquet, last.footer, today, basis)
+                    self._earlier = EarlierRows(parquet, last.footer, today, basis, last.keeps_local)
         self._keeps = self._earlier is not None and options.on_change == "keep"
         self.columns = columns_that_count(last.footer if last and self._keeps else None, today)
         self.needed_columns = {*self.columns, *(self._earlier.basis.columns if self._earlier else ())}
         self.hashes_cells = options.on_change != "redo" or not set(self.columns) <= set(carried_over)
-        self.skips_prompts = self._keeps and options.shares_answers and not options.include_prompt
+        self.skips_prompts = self._keeps and options.shares_answers and not (options.include_prompt or options.distill)
         """Whether a row that is found needs no prompt, even if its request is the same as before."""
         self.definitions = [today.definition]
         self._row_definitions, self._changed, self._found = bytearray(), bytearray(), 0

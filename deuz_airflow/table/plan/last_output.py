@@ -16,6 +16,8 @@ from deuz_airflow.table.state.folder import open_uncached
 class LastOutput(NamedTuple):
     location: Location
     footer: Footer
+    keeps_local: bool = False
+    """Whether the answers that its classifier gave still stand."""
 
 
 def last_output(options: TableOptions, own: Location | None, locate: Locate, *, simulated: bool) -> LastOutput | None:
@@ -23,7 +25,7 @@ def last_output(options: TableOptions, own: Location | None, locate: Locate, *, 
     if options.on_change == "redo" or options.fresh or options.is_preview:
         return None
     if own and (footer := read_own_footer(own)) and _counts(footer, options):
-        return LastOutput(own, footer)
+        return LastOutput(own, footer, options.accepts_local(footer.local_agreement))
     for place in reversed(options.reuse_from or ()):
         for other, _ in reversed(find_parquet(locate(place))):
             with suppress(pa.ArrowInvalid, FileNotFoundError), open_uncached(other) as file:

@@ -1,8 +1,9 @@
 """Making a plan: snapshot the source, and match it with what is already paid for."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,7 @@ from deuz_airflow.table.plan.changes import what_changed
 from deuz_airflow.table.plan.lenders import open_lenders
 from deuz_airflow.table.plan.live import live_fingerprints
 from deuz_airflow.table.plan.requests import RequestStream
-from deuz_airflow.table.plan.reuse import Matching
+from deuz_airflow.table.plan.reuse import Matching, standing_answers
 from deuz_airflow.table.state.arrow_files import write_chunks
 from deuz_airflow.table.state.folder import StateFolder, made_at, new_id
 from deuz_airflow.table.state.history import add_to_history
@@ -114,7 +115,9 @@ class Planner:
     def _needing_no_prompt(self, options: TableOptions) -> pa.Array:
         """The hashes that the output answers for good. On a nightly run, their prompts would be half the snapshot."""
         # `include_prompt` publishes every prompt, and under `retry_on` a stricter validator sends old rows again.
-        if options.shares_answers and not (options.fresh or options.include_prompt or "invalid" in options.retry_on):
+        # `distill` learns from them.
+        needs_all = options.fresh or options.include_prompt or "invalid" in options.retry_on or options.distill
+        if options.shares_answers and not needs_all:
             footer = read_own_footer(self._output)
             if footer and footer.shares_answers:
                 return succeeded_hashes(self._output, footer)
@@ -124,7 +127,7 @@ class Planner:
         """Work out which of the plan's rows have no answer. Their attempts start again from none."""
         footer, options = read_own_footer(self._output), state.options
         state = self.with_output_imported(state, footer)
-        run, answers = state.run, state.answers
+        run, answers = state.run, standing_answers(state, options)
         if options.fresh != run.freshened:
             run = replace(run, freshened=options.fresh)
             answers = [replace(file, ignored=options.fresh) for file in answers]
@@ -174,7 +177,7 @@ class Planner:
             with open_published(self._output, footer) as file:
                 runs = derived_runs(pq.ParquetFile(file), footer, state)
             add_to_history(self._folder, runs, self._clock.now())
-        state = self._with_answers_of(state, footer, read_back(self._output, footer))
+        state = self._with_answers_of(state, footer, partial(read_back, self._output, footer))
         return replace(state, header=replace(state.header, imported=footer.version))
 
     def _with_moved_outputs(self, state: State, reuse_from: Any) -> State:
@@ -183,15 +186,18 @@ class Planner:
             for opened in (lender.opened for lender in lenders if lender.opened):
                 is_missed = any(receipt.version == opened.footer.version for receipt in state.header.receipts)
                 if is_missed and has_all_answers(*opened):
-                    state = self._with_answers_of(state, opened.footer, answers_in(*opened))
+                    state = self._with_answers_of(state, opened.footer, partial(answers_in, *opened))
         return state
 
-    def _with_answers_of(self, state: State, footer: Footer, records: Iterator[pa.RecordBatch]) -> State:
-        answers, run = state.answers, state.run
-        if file := write_answers(self._folder, Origin.PUBLISHED, records, self._clock.now(), state.in_flight):
-            # A file that is put back during a `fresh` run is as old as those that the run passes over.
-            is_old = run.freshened and bool(state.batches) and footer.run_summary.run_id != run.claim.run_id
+    def _with_answers_of(self, state: State, footer: Footer, read: Callable[..., Iterator[pa.RecordBatch]]) -> State:
+        answers, run, now = state.answers, state.run, self._clock.now()
+        # A file that is put back during a `fresh` run is as old as those that the run passes over.
+        is_old = run.freshened and bool(state.batches) and footer.run_summary.run_id != run.claim.run_id
+        if file := write_answers(self._folder, Origin.PUBLISHED, read(), now, state.in_flight):
             answers = [*answers, replace(file, ignored=is_old)]
+        local = read(local=True) if state.options.accepts_local(footer.local_agreement) else ()
+        if file := write_answers(self._folder, Origin.LOCAL, local, now):
+            answers = [*answers, replace(file, ignored=is_old, agreement=footer.local_agreement)]
         receipts = [receipt for receipt in state.header.receipts if receipt.version != footer.version]
         return State(replace(state.header, receipts=receipts), state.batches, answers)
 

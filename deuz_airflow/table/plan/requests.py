@@ -12,6 +12,7 @@ from deuz_airflow.core.errors import BatchError
 from deuz_airflow.core.types.requests import Content
 from deuz_airflow.table.answers.kind import AnswerKind
 from deuz_airflow.table.columns import CELLS_HASH, GROUP_ROWS, output_schema
+from deuz_airflow.table.distill.checks import check_distill, features_column
 from deuz_airflow.table.environment import Environment, Location
 from deuz_airflow.table.groups.grouping import Grouping
 from deuz_airflow.table.groups.prompt import GroupPrompt
@@ -27,7 +28,7 @@ from deuz_airflow.table.prompts.prompt import Prompt, Rendered
 from deuz_airflow.table.sources.column_names import find_column
 from deuz_airflow.table.sources.files.file_options import FileOptions
 from deuz_airflow.table.sources.source import Source, open_source
-from deuz_airflow.table.state.contents import FILES, REQUESTS, pack_contents, with_files
+from deuz_airflow.table.state.contents import FEATURES, FILES, REQUESTS, pack_contents, with_files
 from deuz_airflow.table.state.index import ASKED, BAD_FILE, SKIPPED, TOO_LARGE, Index
 from deuz_airflow.table.state.keys import KEY, as_keys, fingerprint
 from deuz_airflow.table.state.records import Definition
@@ -90,6 +91,10 @@ class RequestStream:
         self._inputs = self._inputs.append(pa.field(prefix + GROUP_ROWS, pa.int64())) if grouped else self._inputs
         self.kept = self._inputs.append(pa.field(prefix + CELLS_HASH, KEY)) if hashed else self._inputs
         self.requests = REQUESTS.append(FILES) if self.attached else REQUESTS
+        if options.distill:
+            check_distill(kind)
+        self._features = features_column(options.distill, source.schema)
+        self.requests = self.requests.append(FEATURES) if self._features else self.requests
         self._shared = SharedTextFinder()
         self._sizing = Sizing(self.writer, prompt.whole if prompt and not grouped else None)
         self._hashes, self._kinds, self._sizes = bytearray(), bytearray(), bytearray()
@@ -144,7 +149,9 @@ class RequestStream:
             with closing(self.grouping.pieces(self._batches(prompt, set(self.grouping.read.names)))) as pieces:
                 yield from (self._chunk(prompt, *piece) for piece in pieces)
             return
-        for batch in self._batches(prompt, {*self._inputs.names, *self.kept_rows.needed_columns}):
+        for batch in self._batches(
+            prompt, {*self._inputs.names, *self.kept_rows.needed_columns, *filter(None, [self._features])}
+        ):
             first = self.rows
             for rendered in prompt.render(batch, first):
                 rows = batch.slice(self.rows - first, len(rendered.contents))
@@ -178,6 +185,8 @@ class RequestStream:
             loaded = self.attached.load(hashes, ~skipped & ~keeps_answer, self.rows)
             columns.append(pa.array(loaded.files, FILES.type))
             contents = [each and with_files(each, files) for each, files in zip(contents, loaded.files, strict=True)]
+        if self._features:
+            columns.append(pa.concat_arrays([rows[self._features]]).cast(FEATURES.type, safe=False))
         requests = pa.record_batch(columns, schema=self.requests)
         size, too_large, faults = self._sizing.measure(requests, contents, instructions)
         kinds = np.select([keeps_answer, skipped, too_large], [ASKED, SKIPPED, TOO_LARGE], ASKED).astype("i1")

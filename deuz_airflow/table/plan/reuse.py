@@ -13,6 +13,7 @@ from deuz_airflow.table.answers.retry import RetryPolicy
 from deuz_airflow.table.chunks import CHUNK_BYTES, merged
 from deuz_airflow.table.columns import TOKENS
 from deuz_airflow.table.environment import Locate, Location
+from deuz_airflow.table.options import StoredOptions
 from deuz_airflow.table.output.footer import Footer
 from deuz_airflow.table.output.published import answers_in
 from deuz_airflow.table.plan.lenders import open_lenders
@@ -22,7 +23,7 @@ from deuz_airflow.table.state.holds import read_holds
 from deuz_airflow.table.state.index import Index
 from deuz_airflow.table.state.keys import find
 from deuz_airflow.table.state.packing import Indices
-from deuz_airflow.table.state.records import AnswerFile, Batch
+from deuz_airflow.table.state.records import AnswerFile, Batch, State
 
 _LEAST_RECORD_BYTES = 150
 
@@ -114,6 +115,11 @@ class Matching:
                         yield from answers_in(*opened)
                 if not found:
                     self.warnings.append(f"reuse_from finds no output of ours at {url}, so it saves nothing.")
+
+
+def standing_answers(state: State, options: StoredOptions) -> list[AnswerFile]:
+    """Without those that a classifier gave under a weaker promise than today's."""
+    return [file for file in state.answers if file.agreement is None or options.accepts_local(file.agreement)]
 
 
 def _enough_for(rows: int) -> int:

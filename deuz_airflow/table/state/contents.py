@@ -15,6 +15,8 @@ FILES = pa.field(
     "files", pa.list_(pa.struct([("media_type", pa.string()), ("url", pa.string()), ("data", pa.large_binary())]))
 )
 """A further column of the requests, in a plan with attachments."""
+FEATURES = pa.field("features", pa.list_(pa.float32()))
+"""The same in one that distils from vectors."""
 _MESSAGES_MARK = b"\xff"
 """No UTF-8 text starts with this byte."""
 

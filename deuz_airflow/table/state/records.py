@@ -179,6 +179,8 @@ class Origin(StrEnum):
     """From `reuse_from`."""
     UNUSED = "spare"
     """Paid for by an earlier run, whose output had no row for them."""
+    LOCAL = "local"
+    """The classifier's, under `distill`. They are kept apart, so that they never pass for the model's."""
 
 
 class AnswerFile(_Stored, frozen=True):
@@ -191,6 +193,8 @@ class AnswerFile(_Stored, frozen=True):
     """Set while a `fresh` run passes these answers over."""
     batches: tuple[str, ...] = ()
     """The token of the batch that they came from. For an output, those that were in flight when it was read in."""
+    agreement: float | None = None
+    """For local answers, what was promised of them."""
 
 
 class Definition(_Stored, frozen=True):
@@ -296,6 +300,21 @@ class Receipt(_Stored, frozen=True):
     failed: int = 0
 
 
+class Distilled(_Stored, frozen=True):
+    """How far a run with `distill` has come. The classifier is not stored, but trained anew for each step."""
+
+    key: str
+    """A fingerprint of the requests and the option, so that it outlasts a clear unless they change."""
+    rows: int
+    """That the run has to answer."""
+    rounds: int = 0
+    sent: bytes = b""
+    checked: bytes = b""
+    """The random sample, once it is drawn. A row is in it as often as it was hit."""
+    summary: dict[str, Any] | None = None
+    """Once the local answers are settled."""
+
+
 class Run(_Stored, frozen=True):
     claim: Claim
     started_at: float
@@ -336,6 +355,7 @@ class Run(_Stored, frozen=True):
     receipts: list[Receipt] = field(default_factory=list)
     """Those of the header, as they will be once the staged output is in place."""
     summary: dict[str, Any] | None = None
+    distilled: Distilled | None = None
 
     def is_past_fallback(self, now: float) -> bool:
         return self.fell_back or (self.fallback_at is not None and now >= self.fallback_at)

@@ -57,7 +57,7 @@ class Snapshot:
         None has more than `most` rows, or is larger than a chunk.
         """
         piece = min(128, most)
-        for chunk, places in self._chunks_with(rows):
+        for chunk, places in self.chunks_with(rows):
             while len(places):
                 taken, places = _take(chunk, places[:piece]), places[piece:]
                 piece = min(piece + piece // 2, _PIECE_ROWS, most)
@@ -65,7 +65,7 @@ class Snapshot:
                 own = instructions.to_pylist() if instructions.null_count < len(instructions) else None
                 yield contents_in(taken), own
 
-    def _chunks_with(self, rows: Indices) -> Iterator[tuple[pa.RecordBatch, Indices]]:
+    def chunks_with(self, rows: Indices) -> Iterator[tuple[pa.RecordBatch, Indices]]:
         """Each with the places in it of the next few rows."""
         if not self.plan.merges:
             yield from self._planned(rows)
