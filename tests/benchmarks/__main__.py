@@ -16,6 +16,7 @@ from deuz_airflow import BatchClient, BatchRequest, run_table
 from deuz_airflow.testing import ManualClock, Simulator
 from tests.benchmarks.clouds import embeddings, hosts
 from tests.benchmarks.contenders import KEY
+from tests.benchmarks.distilling import distill, distill_scale, promise
 from tests.benchmarks.dollars import dollars
 from tests.benchmarks.export import export
 from tests.benchmarks.large import FILES, KEYS, MEMORY
@@ -247,6 +248,9 @@ PARTS = {
         attachments,
         embeddings,
         hosts,
+        distill,
+        promise,
+        distill_scale,
         ten_million,
     )
 }

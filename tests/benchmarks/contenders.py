@@ -70,7 +70,8 @@ def _deuz(*arguments):
 def cli(job):
     options = {"model": job.model, "prompt": PROMPT, **_cap(job), "base_url": job.url, **job.options}
     if (command := "embed" if options.pop("embed", False) else "run") == "run":
-        options["output_schema"] = f"{tables.__name__}:{SCHEMAS[job.schema].__name__}"
+        options.setdefault("output_schema", f"{tables.__name__}:{SCHEMAS[job.schema].__name__}")
+    options |= {name: json.dumps(value) for name, value in options.items() if isinstance(value, dict)}
     options |= {"query": QUERY} if job.source.startswith("sqlite:") else {}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     os.environ["OPENAI_API_KEY"] = KEY

@@ -3,8 +3,11 @@
 import sys
 import zlib
 
+import pyarrow.parquet as pq
+
 from deuz_airflow.testing import Answer, Simulator
 from tests.benchmarks.tables import LABELS, prose
+from tests.support.topics import answering
 
 
 def answer(request):
@@ -21,7 +24,9 @@ def answer(request):
 
 if __name__ == "__main__":
     with Simulator(answer=answer, keep_requests=False) as simulator:
-        if len(sys.argv) > 1:
+        if "--truth" in sys.argv:
+            simulator.answer = answering(pq.read_table(sys.argv[-1], columns=["text", "truth"]), "topic 0")
+        elif len(sys.argv) > 1:
             simulator.batch_seconds, simulator.latency = 86_000, {"status": float(sys.argv[1])}
         print(simulator.url, flush=True)
         sys.stdin.read()

@@ -1,22 +1,18 @@
-import csv
-from pathlib import Path
-
 import pytest
 
 from deuz_airflow import compare_tables
 from tests.compare.conftest import schema_of
+from tests.real_server import banking77
 
-RECORDED = Path(__file__).parents[3] / "shared/data/banking77_test_model_labels.csv"
 RUNS = ["run_a", "run_b", "run_c"]
 
 
-@pytest.mark.skipif(not RECORDED.exists(), reason="The recorded runs are not here.")
+@banking77.needs(banking77.RECORDED)
 def test_three_recorded_runs_compare_as_scikit_learn_has_them(output):
     from scipy.stats import binomtest
     from sklearn.metrics import precision_recall_fscore_support
 
-    with RECORDED.open(newline="", encoding="utf-8") as file:
-        recorded = list(csv.DictReader(file))
+    recorded = banking77.read(banking77.RECORDED)
     gold = [row["category"] for row in recorded]
     labels = sorted(set(gold))
     rows = [{"id": n, "text": f"{n}: {row['text']}", "category": row["category"]} for n, row in enumerate(recorded)]

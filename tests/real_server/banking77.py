@@ -7,6 +7,7 @@ import pytest
 
 FOLDER = Path(__file__).parents[3] / "shared" / "data"
 TEST, TRAIN = FOLDER / "banking77_test.csv", FOLDER / "banking77_train.csv"
+RECORDED = FOLDER / "banking77_test_model_labels.csv"
 
 
 def needs(*files):

@@ -43,9 +43,9 @@ def topics(rows, seed=0, *, among=range(5), blur=0.5, noise=0.0, repeats=0, shar
     return table.take(chance.permutation(np.append(np.arange(rows), (chance.zipf(1.5, repeats) - 1) % rows)))
 
 
-def answering(table):
+def answering(table, otherwise=None):
     truth = dict(zip(table["text"].to_pylist(), table["truth"].to_pylist(), strict=True))
-    return lambda request: json.dumps({"label": truth[request.prompt]})
+    return lambda request: json.dumps({"label": truth.get(request.prompt, otherwise)})
 
 
 def agreement_in(output):

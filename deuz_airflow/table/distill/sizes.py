@@ -20,5 +20,6 @@ def check_size(wish: Distill, rows: int) -> int:
 
 def fewest_sent(wish: Distill, rows: int, examples: int) -> int:
     """All of them, where they are too few for learning and checking to be worth their rounds."""
-    needed = check_size(wish, rows) + first_sample(rows) * (examples < FEWEST_EXAMPLES)
+    first = first_sample(rows) * (examples < FEWEST_EXAMPLES)
+    needed = first + check_size(wish, max(0, rows - first))
     return rows if 3 * needed > rows else needed

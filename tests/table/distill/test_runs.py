@@ -106,12 +106,13 @@ def test_a_kill_between_rounds_changes_nothing(label, job, tmp_path, operation, 
 
 
 def test_a_budget_that_stops_a_round_loses_nothing_and_need_not_cover_the_table(label, job, tmp_path):
-    whole = label(distill=None, output_path=tmp_path / "whole.parquet", max_output_tokens=20).spent_usd
+    table = topics(2000, blur=1.5)
+    whole = label(table, distill=None, output_path=tmp_path / "whole.parquet", max_output_tokens=20).spent_usd
     job.sim.requests.clear()
     with pytest.raises(BudgetError):
-        label(budget_usd=whole * 0.18, max_output_tokens=20)
-    assert 0 < job.sim.bill - whole <= whole * 0.18
-    label(budget_usd=whole / 2, max_output_tokens=20)
+        label(table, budget_usd=whole * 0.28, max_output_tokens=20)
+    assert 0 < job.sim.bill - whole <= whole * 0.28
+    label(table, budget_usd=whole * 0.8, max_output_tokens=20)
     assert len(set(job.billed)) == len(job.billed) == 2000 - local_rows(job)
     assert sum(job.column("llm_cost_usd")) == pytest.approx(job.sim.bill - whole, abs=1e-12)
 
