@@ -47,13 +47,15 @@ class _Checked(BaseModel):
         try:
             return cls.model_validate(given)
         except ValidationError as error:
-            faults = dict.fromkeys(cls._describe(str(each["loc"][0]), each["msg"]) for each in error.errors())
+            faults = dict.fromkeys(cls._describe(each["loc"], each["msg"]) for each in error.errors())
             raise BatchError(f"Mend these options: {'; '.join(faults)}.") from None
 
     @classmethod
-    def _describe(cls, name: str, fault: str) -> str:
-        if name in cls.model_fields:
-            return f"`{name}`: {fault.removeprefix('Value error, ')}"
+    def _describe(cls, place: tuple[int | str, ...], fault: str) -> str:
+        if (name := str(place[0])) in cls.model_fields:
+            # Within other options, pydantic's places name its own branches of a union.
+            path = ".".join(map(str, place)) if name == "distill" else name
+            return f"`{path}`: {fault.removeprefix('Value error, ')}"
         closest = get_close_matches(name, cls.model_fields, n=1)
         return f"`{name}` is not an option" + (f" (did you mean `{closest[0]}`?)" if closest else "")
 

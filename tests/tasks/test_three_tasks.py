@@ -4,11 +4,12 @@ from datetime import timedelta
 import pytest
 from pydantic import BaseModel
 
-from deuz_airflow import DeuzBatchSensor, DeuzCollectOperator, DeuzSubmitOperator
+from deuz_airflow import DeuzBatchSensor, DeuzCollectOperator, DeuzSubmitOperator, Distill
 from tests.support.airflow_dags import new_dag
 from tests.support.airflow_versions import VERSION, task, task_group
 from tests.support.facts import PROMPT, Day, facts_of, messages, pass_on_facts
-from tests.tasks.jobs import MODEL, Mood, calls, column, job, release_after, rows
+from tests.support.topics import answering, schema_for, topics
+from tests.tasks.jobs import MODEL, Mood, calls, column, job, release_after, rows, write
 
 QUICK = {"multiple_outputs": False}
 
@@ -48,6 +49,15 @@ def test_three_tasks_merge_a_long_group_that_the_last_two_never_read(run_dag, si
     run_dag(three_tasks(options | grouping)).succeeded()
     assert column(tmp_path / "o.parquet", "summary") == [" ".join(facts_of(source, "acme"))]
     assert sim.requests[-1].prompt.startswith("acme: FACT-acme-0 ")
+
+
+def test_three_tasks_distil_a_table(run_dag, sim, tmp_path):
+    table = topics(2000, blur=1.2)
+    sim.answer, schema = answering(table), schema_for(table["truth"].to_pylist())
+    release_after(sim, 2)
+    options = {"source": write(table, tmp_path / "in.parquet"), "distill": Distill(features="embedding")}
+    run_dag(three_tasks(job(tmp_path / "o.parquet", output_schema=schema, **options))).succeeded()
+    assert column(tmp_path / "o.parquet", "llm_tier").count("local") == 2000 - len(sim.requests) > 1000
 
 
 def test_the_submit_task_waits_for_its_canary_and_ends_only_once_the_rest_is_sent(run_dag, sim, tmp_path):
