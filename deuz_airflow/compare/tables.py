@@ -17,6 +17,7 @@ from deuz_airflow.compare.results import ComparedField, ComparedOutput, Differin
 from deuz_airflow.compare.scores import differing, pairs, score
 from deuz_airflow.core.errors import BatchError
 from deuz_airflow.core.text import counted
+from deuz_airflow.table.distill_types import LOCAL
 from deuz_airflow.table.environment import Environment
 from deuz_airflow.table.sources.column_names import matching_columns
 from deuz_airflow.table.state.packing import Indices
@@ -156,7 +157,7 @@ def _unshared(outputs: list[Output], shared: int) -> Iterator[str]:
 def _cost_caveats(outputs: list[ComparedOutput]) -> Iterator[str]:
     if any(output.simulated for output in outputs):
         yield "Some or all of these answers and costs are simulated."
-    if len({tier for output in outputs for tier in output.tiers}) > 1:
+    if len({tier for output in outputs for tier in output.tiers} - {LOCAL}) > 1:
         yield "Some rows went in batches and some as direct calls, which cost more. That affects the dollars."
 
 
@@ -165,7 +166,12 @@ def _cut(text: str) -> str:
 
 
 def _mixed_jobs(outputs: list[Output]) -> list[str]:
-    return [
+    distilled = [
+        f"{output.name} has answers that `distill` gave locally, so its figures are not those of the model alone."
+        for output in outputs
+        if output.footer.local_agreement
+    ]
+    return distilled + [
         f"{output.name} has kept answers of earlier jobs, so its figures are not those of one job, and a field that "
         "was added since counts as wrong on those rows. Compare previews to judge a job."
         for output in outputs

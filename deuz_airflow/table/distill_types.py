@@ -36,8 +36,8 @@ class DistillSummary(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
     agreement: float
-    rows: int
-    rounds: int
+    rows: int = 0
+    rounds: int = 0
     rows_local: int = 0
     share_local: float = 0
     bound: float = 1
@@ -47,11 +47,15 @@ class DistillSummary(BaseModel):
     """The lowest agreement first."""
     saved_usd: float | None = 0
     """The requests that were not sent, at the average cost of the model's answers."""
+    rows_local_in_output: int = 0
+    """With those that earlier runs answered."""
 
     def __str__(self) -> str:
+        kept = self.rows_local_in_output - self.rows_local
+        earlier = f" The output keeps {kept:,} local answers of earlier runs." if kept > 0 else ""
         if not self.rows_local:
-            return "No row was answered locally."
+            return f"This run answered no row locally.{earlier}"
         return (
             f"{self.rows_local:,} of {self.rows:,} rows ({self.share_local:.1%}) were answered locally, and at least "
-            f"{int(self.bound * 1000) / 1000:.1%} of all agree with the model."
+            f"{int(self.bound * 1000) / 1000:.1%} of all agree with the model.{earlier}"
         )

@@ -25,13 +25,15 @@ from deuz_airflow.table.output.footer import Footer, read_own_footer
 from deuz_airflow.table.output.published import read_back
 from deuz_airflow.table.plan.accidents import shrinkage
 from deuz_airflow.table.plan.canary import canary_size
+from deuz_airflow.table.plan.local_answers import published_local
 from deuz_airflow.table.plan.requests import Chunk, RequestStream, open_requests
-from deuz_airflow.table.plan.reuse import Matching, standing_answers
+from deuz_airflow.table.plan.reuse import Matching
 from deuz_airflow.table.state.contents import readable_prompts
 from deuz_airflow.table.state.experience import Experience, Lessons
 from deuz_airflow.table.state.folder import StateFolder, explaining_storage_errors
 from deuz_airflow.table.state.index import ASKED, BAD_FILE, SKIPPED, TOO_LARGE, Index
 from deuz_airflow.table.state.journal import Journal
+from deuz_airflow.table.state.records import Origin
 from deuz_airflow.table.terms.balance import too_few_for_a_batch
 from deuz_airflow.table.terms.forecast import Forecast
 from deuz_airflow.table.terms.holds import Holds
@@ -248,10 +250,10 @@ def _match(
         state = journal.state if journal.exists else None
         if footer and not options.fresh:
             matching.cross_off(read_back(folder.output, footer))
-            if options.accepts_local(footer.local_agreement):
-                matching.cross_off(read_back(folder.output, footer, local=True))
+            matching.cross_off(published_local(folder.output, footer, options, matching.index))
         if state and not options.fresh:
-            matching.cross_off_state(folder, standing_answers(state, options), state.in_flight)
+            paid = [file for file in state.answers if file.origin != Origin.LOCAL]
+            matching.cross_off_state(folder, paid, state.in_flight)
     if options.reuse_from is not None and not options.fresh:
         # With no key to go by, take it that the run goes where the earlier ones went.
         own = folder.output if folder else None

@@ -63,7 +63,10 @@ class Steps:
         ranking = self._rank(ranked) if progress.rounds or examples >= FEWEST_EXAMPLES else None
         if ranking is None:
             size = first_sample(len(pool)) << progress.rounds
-            return self._send(self._draw(size)) if rounds_left else self._send_all("the model gave only one answer")
+            if not rounds_left or size >= len(pool) or self._lacks_features():
+                return self._nothing_to_learn()
+            step = self._send(self._draw(size))
+            return step._replace(progress=replace(step.progress, is_random=True))
         return self._learn_or_check(ranking, rounds_left, examples)
 
     def _learn_or_check(self, ranking: Ranking, rounds_left: int, examples: int) -> Step:
@@ -72,12 +75,18 @@ class Steps:
         tolerated = sample.most_seen(self._allowed) / sample.size * sample.among
         safe = int(np.searchsorted(ranking.risk[: ranking.eligible].cumsum() * scale, tolerated))
         unsafe = len(ranking.rows) - safe
-        # These rows would go in the end anyway. Each that goes first may make several others safe.
-        size = min(int(unsafe * scale / (rounds_left + 1) * 1.25), unsafe, 2 * examples, self._room(rounds_left))
+        # These rows would go in the end anyway, and each that goes first may make several others safe. The share is
+        # small, since what a round sends too many is wasted, and what it sends too few is made up after the check.
+        size = min(int(unsafe * scale / (rounds_left + 3)), unsafe, 2 * examples, self._room(rounds_left))
         is_hopeless = safe * scale < sample.size
-        if rounds_left and size >= _SMALLEST_ROUND // 2 and not (is_hopeless and self._progress.rounds > 1):
+        if (
+            rounds_left
+            and len(pool) > _SMALLEST_ROUND
+            and size >= _SMALLEST_ROUND // 2
+            and not (is_hopeless and self._progress.rounds > 1)
+        ):
             return self._send(ranking.rows[-max(size, _SMALLEST_ROUND) :])
-        if is_hopeless:
+        if is_hopeless or sample.size == len(pool):
             return self._send_all("the classifier was sure of too few")
         drawn = self._random.choice(sample.among, sample.size, replace=False)
         checked = np.sort(pool[np.searchsorted(self._weights[pool].cumsum(), drawn, side="right")])
@@ -91,7 +100,7 @@ class Steps:
     def _settle(self, checked: Indices) -> Step:
         among = np.union1d(self._pool, checked).astype(np.int32)
         if (ranking := self._rank(among)) is None:
-            return self._send_all("the model gave only one answer")
+            return self._nothing_to_learn()
         sample, places = Sample(int(self._weights[among].sum()), len(checked)), np.empty(len(self._weights), np.int32)
         places[ranking.rows] = np.arange(len(among))
         at, given = places[checked], self._answers.given[checked]
@@ -134,7 +143,16 @@ class Steps:
 
     def _send(self, rows: Indices) -> Step:
         sent = pack(np.union1d(unpack(self._progress.sent), rows))
-        return Step(replace(self._progress, rounds=self._progress.rounds + 1, sent=sent), rows)
+        return Step(replace(self._progress, rounds=self._progress.rounds + 1, sent=sent, is_random=False), rows)
+
+    def _lacks_features(self) -> bool:
+        """Two answers can be told apart unless their rows have nothing to go by."""
+        return len(self._answers.texts) > 1
+
+    def _nothing_to_learn(self) -> Step:
+        return self._send_all(
+            "too few rows have a vector" if self._lacks_features() else "the model gave only one answer"
+        )
 
     def _send_all(self, why: str, rows_checked: int = 0) -> Step:
         rounds = self._progress.rounds + bool(len(self._pool))

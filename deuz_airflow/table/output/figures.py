@@ -34,8 +34,10 @@ class Figures:
         self._index = snapshot.index
         self.failures = Failures(snapshot.index, order)
         self.succeeded = np.zeros(len(snapshot.index), bool)
+        """By the model, for the receipt."""
         self.answers = 0
-        self.has_local = False
+        promised = [file.agreement for file in order.leaders if file.agreement]
+        self.local_agreement = min(promised, default=None)
         self.truncated_at: list[int] = []
         self.misfits = bytearray()
         self._statuses: Counter[str] = Counter(dict.fromkeys(get_args(Status), 0))
@@ -51,7 +53,8 @@ class Figures:
 
     def add_requests(self, rows: pa.RecordBatch, span: slice, finished: Mask) -> None:
         """`finished` marks those whose answer the model finished, whatever the schema made of it."""
-        self.succeeded[span] = has_status(rows, ["succeeded"])
+        local = is_local(rows)
+        self.succeeded[span] = has_status(rows, ["succeeded"]) & ~local
         self.answers += pc.greater(rows["output_tokens"], 0).true_count
         self.truncated_at += rows[MAX_OUTPUT_TOKENS].filter(has_status(rows, ["truncated"])).to_pylist()
         self.misfits += finished[has_status(rows, ["invalid"])].data
@@ -60,8 +63,8 @@ class Figures:
         since = pc.greater_equal(rows["answered_at"], pa.scalar(int(run.started_at * 1e6), TIME))
         ours = pc.and_not(pc.and_(pc.equal(rows["run_id"], run.claim.run_id), since), rows["reused"])
         sent = ours.fill_null(False).to_numpy(zero_copy_only=False)
-        reused, local = is_paid(rows) & ~sent, is_local(rows)
-        sent, self.has_local = sent & ~local, self.has_local or bool(local.any())
+        sent, reused = sent & ~local, is_paid(rows) & ~sent
+        self._sums.update(local=int(local.sum()))
         self._sums.update({name: pc.sum(rows[name]).as_py() or 0 for name in [*TOKENS, "cost_usd"]})
         self._sums.update(unpriced=rows["cost_usd"].filter(is_billed(rows)).null_count)
         self._sums.update(saved=pc.sum(rows["worth_usd"].filter(reused)).as_py() or 0)
@@ -73,7 +76,6 @@ class Figures:
     def summary(self, url: str) -> RunSummary:
         """The figures, once every row has been through."""
         state, bill, sums = self._state, self._state.bill, self._sums
-        distilled = state.run.distilled and state.run.distilled.summary
         ids = [batch.batch_id for batch in state.accepted if batch.batch_id]
         return RunSummary(
             output_path=url,
@@ -94,9 +96,16 @@ class Figures:
             batch_count=len(ids),
             batch_ids=ids[:20],
             warnings=[*state.run.plan.warnings, *state.run.notes, *self._kind.warnings, *self._warnings()],
-            distill=DistillSummary(**distilled) if distilled and state.options.distill else None,
+            distill=self._distill_summary(),
             errors=self._errors.commonest(),
         )
+
+    def _distill_summary(self) -> DistillSummary | None:
+        if (wish := self._state.options.distill) is None:
+            return None
+        distilled = self._state.run.distilled
+        figures = (distilled and distilled.summary) or {"agreement": wish.agreement}
+        return DistillSummary.model_validate(figures | {"rows_local_in_output": self._sums["local"]})
 
     def _warnings(self) -> Iterator[str]:
         if unpriced := self._sums["unpriced"]:

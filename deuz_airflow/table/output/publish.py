@@ -105,7 +105,7 @@ class Publisher:
                 field_prefix=options.field_prefix,
                 grouped_rows=plan.grouped_rows,
                 vector_column=kind.vector_column,
-                local_agreement=options.distill.agreement if options.distill and figures.has_local else None,
+                local_agreement=figures.local_agreement,
             )
             writer.add_key_value_metadata({FOOTER_KEY: msgspec.json.encode(footer)})
         return summary

@@ -44,14 +44,18 @@ def _columns_for(footer: Footer, names: list[str]) -> list[str]:
     return [*added, footer.vector_column] if footer.vector_column and "text" in names else added
 
 
-def read_back(location: Location, footer: Footer, *, local: bool = False) -> Iterator[pa.RecordBatch]:
+def read_back(location: Location, footer: Footer) -> Iterator[pa.RecordBatch]:
     with open_published(location, footer) as file:
-        yield from answers_in(file, footer, local=local)
+        yield from answers_in(file, footer)
+
+
+def published_hashes(file: IO[bytes], footer: Footer) -> pa.Array:
+    return as_keys(b"".join(from_hex(chunk[0]) for chunk in _read_columns(file, footer, ["request_hash"])))
 
 
 def answers_in(file: IO[bytes], footer: Footer, *, local: bool = False) -> Iterator[pa.RecordBatch]:
     """The model's answers as records, or else the classifier's, without rows that only repeat another."""
-    hashes = as_keys(b"".join(from_hex(chunk[0]) for chunk in _read_columns(file, footer, ["request_hash"])))
+    hashes = published_hashes(file, footer)
     occurrences = count_occurrences(find(hashes, hashes))
     keys, start = mix(hashes, occurrences), 0
     truncated_at, misfits = unpack(footer.truncated_at), unpack(footer.misfits or b"")

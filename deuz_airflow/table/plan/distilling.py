@@ -13,10 +13,10 @@ from deuz_airflow.table.answers.records import MAX_OUTPUT_TOKENS, make_records, 
 from deuz_airflow.table.columns import TOKENS
 from deuz_airflow.table.distill_types import LOCAL, Distill
 from deuz_airflow.table.plan.canary import judged_by
+from deuz_airflow.table.plan.local_answers import distilling_key
 from deuz_airflow.table.plan.rounds import Rounds, sending
 from deuz_airflow.table.state.backlog import Backlog
 from deuz_airflow.table.state.index import ASKED
-from deuz_airflow.table.state.keys import fingerprint
 from deuz_airflow.table.state.packing import Indices, pack, unpack
 from deuz_airflow.table.state.records import Distilled, Origin, State
 from deuz_airflow.table.state.snapshot import Snapshot
@@ -37,9 +37,8 @@ class Distilling(Rounds):
             return self._plain.next(state, snapshot, kind, backlog)
         index, waiting = snapshot.index, unpack(state.run.waiting)
         weights = np.bincount(index.leader[index.kind == ASKED], minlength=len(index))
-        progress, key = state.run.distilled, fingerprint([snapshot.plan.digest, wish.model_dump(), state.run.freshened])
-        if progress is None or progress.key != key:
-            progress = Distilled(key, int(weights[waiting].sum()))
+        if (progress := state.run.distilled) is None:
+            progress = Distilled(distilling_key(state), int(weights[waiting].sum()))
             state = state.with_run(replace(state.run, distilled=progress))
         if progress.summary:
             return self._plain.next(state, snapshot, kind, backlog)
@@ -49,7 +48,7 @@ class Distilling(Rounds):
             return sending(state, resumed)
         if backlog:
             return state
-        if progress.rounds == 1 and (judged := judged_by(unpack(progress.sent), state, snapshot, kind, backlog)):
+        if progress.is_random and (judged := judged_by(unpack(progress.sent), state, snapshot, kind, backlog)):
             return judged
         return self._step(state, snapshot, kind, weights, wish, progress)
 
@@ -75,10 +74,17 @@ class Distilling(Rounds):
             log.info("Round %s sends %s rows to %s.", step.progress.rounds, f"{len(set(step.send)):,}", purpose)
             return sending(state.with_run(run), step.send)
         if step.why_none:
-            run = replace(run, notes=[*run.notes, f"`distill` sent every row to the model, because {step.why_none}."])
+            run = replace(
+                run,
+                notes=[
+                    *run.notes,
+                    f"`distill` sent every row that needed an answer to the model, because {step.why_none}.",
+                ],
+            )
         records = self._records(state, snapshot, step.local, step.local_answers, answers.texts)
         if file := write_answers(snapshot.folder, Origin.LOCAL, records, self._clock.now()):
             state = replace(state, answers=[*state.answers, replace(file, agreement=wish.agreement)])
+            run = replace(run, distilled=replace(step.progress, file=file.name))
         state = state.with_run(replace(run, waiting=pack(rest := np.setdiff1d(waiting, step.local))))
         return sending(state, rest) if progress.rounds else self._plain.next(state, snapshot, kind, Backlog(state.run))
 

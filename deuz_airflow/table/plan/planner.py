@@ -1,9 +1,8 @@
 """Making a plan: snapshot the source, and match it with what is already paid for."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,8 +31,9 @@ from deuz_airflow.table.plan.accidents import require_published_answers, rows_bo
 from deuz_airflow.table.plan.changes import what_changed
 from deuz_airflow.table.plan.lenders import open_lenders
 from deuz_airflow.table.plan.live import live_fingerprints
+from deuz_airflow.table.plan.local_answers import with_standing_local
 from deuz_airflow.table.plan.requests import RequestStream
-from deuz_airflow.table.plan.reuse import Matching, standing_answers
+from deuz_airflow.table.plan.reuse import Matching
 from deuz_airflow.table.state.arrow_files import write_chunks
 from deuz_airflow.table.state.folder import StateFolder, made_at, new_id
 from deuz_airflow.table.state.history import add_to_history
@@ -126,8 +126,8 @@ class Planner:
     def match(self, state: State, snapshot: Snapshot, reuse_from: Any = None) -> State:
         """Work out which of the plan's rows have no answer. Their attempts start again from none."""
         footer, options = read_own_footer(self._output), state.options
-        state = self.with_output_imported(state, footer)
-        run, answers = state.run, standing_answers(state, options)
+        state = with_standing_local(self.with_output_imported(state, footer), snapshot, footer, self._clock.now())
+        run, answers = state.run, state.answers
         if options.fresh != run.freshened:
             run = replace(run, freshened=options.fresh)
             answers = [replace(file, ignored=options.fresh) for file in answers]
@@ -177,7 +177,7 @@ class Planner:
             with open_published(self._output, footer) as file:
                 runs = derived_runs(pq.ParquetFile(file), footer, state)
             add_to_history(self._folder, runs, self._clock.now())
-        state = self._with_answers_of(state, footer, partial(read_back, self._output, footer))
+        state = self._with_answers_of(state, footer, read_back(self._output, footer))
         return replace(state, header=replace(state.header, imported=footer.version))
 
     def _with_moved_outputs(self, state: State, reuse_from: Any) -> State:
@@ -186,18 +186,15 @@ class Planner:
             for opened in (lender.opened for lender in lenders if lender.opened):
                 is_missed = any(receipt.version == opened.footer.version for receipt in state.header.receipts)
                 if is_missed and has_all_answers(*opened):
-                    state = self._with_answers_of(state, opened.footer, partial(answers_in, *opened))
+                    state = self._with_answers_of(state, opened.footer, answers_in(*opened))
         return state
 
-    def _with_answers_of(self, state: State, footer: Footer, read: Callable[..., Iterator[pa.RecordBatch]]) -> State:
-        answers, run, now = state.answers, state.run, self._clock.now()
-        # A file that is put back during a `fresh` run is as old as those that the run passes over.
-        is_old = run.freshened and bool(state.batches) and footer.run_summary.run_id != run.claim.run_id
-        if file := write_answers(self._folder, Origin.PUBLISHED, read(), now, state.in_flight):
+    def _with_answers_of(self, state: State, footer: Footer, records: Iterator[pa.RecordBatch]) -> State:
+        answers, run = state.answers, state.run
+        if file := write_answers(self._folder, Origin.PUBLISHED, records, self._clock.now(), state.in_flight):
+            # A file that is put back during a `fresh` run is as old as those that the run passes over.
+            is_old = run.freshened and bool(state.batches) and footer.run_summary.run_id != run.claim.run_id
             answers = [*answers, replace(file, ignored=is_old)]
-        local = read(local=True) if state.options.accepts_local(footer.local_agreement) else ()
-        if file := write_answers(self._folder, Origin.LOCAL, local, now):
-            answers = [*answers, replace(file, ignored=is_old, agreement=footer.local_agreement)]
         receipts = [receipt for receipt in state.header.receipts if receipt.version != footer.version]
         return State(replace(state.header, receipts=receipts), state.batches, answers)
 

@@ -13,7 +13,6 @@ from deuz_airflow.table.answers.retry import RetryPolicy
 from deuz_airflow.table.chunks import CHUNK_BYTES, merged
 from deuz_airflow.table.columns import TOKENS
 from deuz_airflow.table.environment import Locate, Location
-from deuz_airflow.table.options import StoredOptions
 from deuz_airflow.table.output.footer import Footer
 from deuz_airflow.table.output.published import answers_in
 from deuz_airflow.table.plan.lenders import open_lenders
@@ -23,7 +22,7 @@ from deuz_airflow.table.state.holds import read_holds
 from deuz_airflow.table.state.index import Index
 from deuz_airflow.table.state.keys import find
 from deuz_airflow.table.state.packing import Indices
-from deuz_airflow.table.state.records import AnswerFile, Batch, State
+from deuz_airflow.table.state.records import AnswerFile, Batch
 
 _LEAST_RECORD_BYTES = 150
 
@@ -32,7 +31,7 @@ class Matching:
     """Starts with every leading row wanted, and crosses rows off as answers are shown to it."""
 
     def __init__(self, index: Index, policy: RetryPolicy) -> None:
-        self._index = index
+        self.index = index
         self._policy = policy
         self.wanted = index.leads()
         self.covered: dict[str, Indices] = {}
@@ -55,14 +54,14 @@ class Matching:
 
     def _spare_parts(self) -> None:
         """Nothing below a merge that has its answer is wanted, unless another group needs it."""
-        index = self._index
+        index = self.index
         if index.tree:
             needed = np.zeros(len(index), bool)
             needed[index.leader[index.tree.needed(self.wanted[index.leader])]] = True
             self.wanted &= needed
 
     def _rows_of(self, keys: list[pa.Array]) -> Indices:
-        rows = find(pa.concat_arrays(keys), self._index.key) if any(map(len, keys)) else np.empty(0, np.int32)
+        rows = find(pa.concat_arrays(keys), self.index.key) if any(map(len, keys)) else np.empty(0, np.int32)
         return rows[rows >= 0]
 
     def cross_off_state(self, folder: StateFolder, answers: list[AnswerFile], in_flight: list[Batch]) -> None:
@@ -70,7 +69,7 @@ class Matching:
         files = [file for file in answers if not file.ignored]
         self.cross_off(chunk for file in files for chunk in read_answers(folder, file, self._policy.columns))
         for batch in in_flight:
-            rows = find(read_holds(folder, batch)["key"], self._index.key)
+            rows = find(read_holds(folder, batch)["key"], self.index.key)
             self.covered[batch.token] = np.where(np.append(self.wanted, False)[rows], rows, -1).astype(np.int32)
 
     @property
@@ -95,7 +94,7 @@ class Matching:
             # A search costs by the rows needed, so records are gathered until there may be enough to end it.
             while len(needed) and (records := next(merged(others, _enough_for(len(needed))), None)):
                 records = records.filter(has_status(records, ["succeeded"]) & self._policy.is_final(records))
-                found = find(self._index.key.take(needed), records["key"])
+                found = find(self.index.key.take(needed), records["key"])
                 self.wanted[needed[found >= 0]] = False
                 needed, taken = needed[found < 0], records.take(found[found >= 0])
                 free = dict.fromkeys([*TOKENS, "cost_usd", "attempts"], 0) | {"reported_cost_usd": None, "reused": True}
@@ -115,11 +114,6 @@ class Matching:
                         yield from answers_in(*opened)
                 if not found:
                     self.warnings.append(f"reuse_from finds no output of ours at {url}, so it saves nothing.")
-
-
-def standing_answers(state: State, options: StoredOptions) -> list[AnswerFile]:
-    """Without those that a classifier gave under a weaker promise than today's."""
-    return [file for file in state.answers if file.agreement is None or options.accepts_local(file.agreement)]
 
 
 def _enough_for(rows: int) -> int:

@@ -309,10 +309,14 @@ class Distilled(_Stored, frozen=True):
     """That the run has to answer."""
     rounds: int = 0
     sent: bytes = b""
+    is_random: bool = False
+    """Whether all that were sent are a random sample, and so can serve as the canary."""
     checked: bytes = b""
     """The random sample, once it is drawn. A row is in it as often as it was hit."""
     summary: dict[str, Any] | None = None
     """Once the local answers are settled."""
+    file: str | None = None
+    """The one that holds them."""
 
 
 class Run(_Stored, frozen=True):

@@ -7,8 +7,8 @@ import pytest
 
 from deuz_airflow import Distill
 from tests.real_server import banking77
-from tests.support.topics import agreement_in, as_lists, distilled, topics, varied
-from tests.table.distill.conftest import TABLE, assert_sound, local_rows
+from tests.support.topics import agreement_in, answering, as_lists, distilled, topics, varied
+from tests.table.distill.conftest import SCHEMA, TABLE, assert_sound, local_rows
 
 bound = pytest.importorskip("deuz_airflow.table.distill.bound")
 
@@ -38,7 +38,7 @@ def test_the_promise_holds_on_varied_tables(tmp_path):
 def test_with_random_labels_every_row_is_sent_and_the_summary_says_so(label, job, labels):
     summary = label(topics(2000, among=range(labels), noise=1))
     assert (len(job.billed), local_rows(job), summary.distill.rows_local) == (2000, 0, 0)
-    assert any("sent every row to the model" in warning for warning in summary.warnings)
+    assert any("sent every row" in warning for warning in summary.warnings)
 
 
 def test_a_row_that_repeats_counts_as_often_as_it_occurs(label, job):
@@ -95,3 +95,33 @@ def test_a_yes_or_no_question_on_banking77_finds_its_few_yes_rows(job):
     assert len(yes) < 0.02 * len(rows)
     assert len(found & yes) >= 0.9 * len(yes)
     assert summary.distill.share_local >= 0.8
+
+
+def test_rows_that_an_interrupted_run_left_get_no_second_allowance(label, job):
+    table, wish = topics(8000, 1, noise=0.15), Distill(features="embedding", max_rounds=3)
+    job.sim.answer = answering(table)
+    job.kill("create", "before", table, after_calls=2, output_schema=SCHEMA, distill=wish)
+    summary = label(pa.concat_tables([table, topics(1, 99)]), distill=wish)
+    assert summary.distill.rows_local == local_rows(job) > 0
+    assert_sound(job)
+
+
+def test_a_wrong_local_row_that_gains_copies_is_decided_anew(label, job):
+    label(table := topics(2000, blur=1.2))
+    wrong = np.flatnonzero(np.array(job.column("label")) != job.column("truth"))[0]
+    label(pa.concat_tables([table, *[table.slice(wrong, 1)] * 1000]))
+    assert_sound(job)
+    assert job.column("llm_tier")[wrong] == "batch"
+
+
+@pytest.mark.parametrize(
+    ("table", "reason"),
+    [
+        (topics(2000, among=[0]), "the model gave only one answer"),
+        (TABLE.set_column(1, "embedding", pa.nulls(2000, pa.list_(pa.float32()))), "too few rows have a vector"),
+    ],
+    ids=["one answer", "no vectors"],
+)
+def test_with_nothing_to_learn_the_summary_says_why(label, job, table, reason):
+    assert any(reason in warning for warning in label(table).warnings)
+    assert len(job.billed) == 2000

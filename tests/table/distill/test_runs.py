@@ -4,7 +4,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from deuz_airflow import BatchError, BudgetError, Distill, estimate_table
+from deuz_airflow import BatchError, BudgetError, Distill, compare_tables, estimate_table
 from tests.support.topics import answering, topics
 from tests.table.distill.conftest import OPTIONS, SCHEMA, TABLE, VECTORS, assert_sound, local_rows
 
@@ -74,6 +74,35 @@ def test_a_higher_agreement_is_checked_anew(label, job):
     assert_sound(job, agreement=0.98)
 
 
+def test_a_night_at_a_lower_agreement_does_not_lower_what_was_shown(label, job):
+    before = label().distill
+    label(distill=Distill(features="embedding", agreement=0.8))
+    after = label().distill
+    assert (after.rows, after.rows_local_in_output) == (0, before.rows_local)
+
+
+def test_a_moved_output_lends_the_models_answers(label, job, tmp_path):
+    label()
+    assert label(reuse_from=job.output.rename(tmp_path / "moved.parquet")).distill.rows_local
+    assert_sound(job)
+
+
+def test_a_comparison_names_the_output_that_has_local_answers(label, job, tmp_path):
+    label()
+    label(output_path=(plain := tmp_path / "plain.parquet"), distill=None)
+    warnings = " ".join(compare_tables([job.output, plain], key="text").warnings)
+    assert warnings.count("gave locally") == 1
+    assert "direct calls" not in warnings
+
+
+def test_a_later_nights_least_sure_rows_are_no_canary(label, job):
+    label()
+    junk = topics(70, seed=2).set_column(1, "embedding", pa.nulls(70, TABLE["embedding"].type))
+    table = pa.concat_tables([TABLE, topics(2000, seed=1)])
+    job.sim.answer = answering(table, otherwise="no label")
+    assert job.run(pa.concat_tables([table, junk]), keep=["text"], **OPTIONS).failed == 70
+
+
 def test_reuse_from_passes_local_answers_by(label, job, tmp_path):
     label()
     label(output_path=tmp_path / "other.parquet", reuse_from=job.output, distill=None)
@@ -106,14 +135,14 @@ def test_a_kill_between_rounds_changes_nothing(label, job, tmp_path, operation, 
 
 
 def test_a_budget_that_stops_a_round_loses_nothing_and_need_not_cover_the_table(label, job, tmp_path):
-    table = topics(2000, blur=1.5)
-    whole = label(table, distill=None, output_path=tmp_path / "whole.parquet", max_output_tokens=20).spent_usd
-    job.sim.requests.clear()
+    table, options = topics(2000, blur=1.5), {"instructions": "Label it. " * 150, "max_output_tokens": 20}
+    whole = label(table, distill=None, output_path=tmp_path / "whole.parquet", **options).spent_usd
     with pytest.raises(BudgetError):
-        label(table, budget_usd=whole * 0.28, max_output_tokens=20)
-    assert 0 < job.sim.bill - whole <= whole * 0.28
-    label(table, budget_usd=whole * 0.8, max_output_tokens=20)
-    assert len(set(job.billed)) == len(job.billed) == 2000 - local_rows(job)
+        label(table, budget_usd=whole * 0.32, **options)
+    assert 0 < job.sim.bill - whole <= whole * 0.32
+    label(table, budget_usd=whole * 0.8, **options)
+    sent = [request.prompt for request in job.sim.requests[2000:]]
+    assert len(set(sent)) == len(sent) == 2000 - local_rows(job)
     assert sum(job.column("llm_cost_usd")) == pytest.approx(job.sim.bill - whole, abs=1e-12)
 
 
