@@ -8,8 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from deuz_airflow.core.providers.hosts import HOSTS
+from deuz_airflow.core.providers import hosts
 from deuz_airflow.testing import Simulator
+
+HOSTS = {name: host for name, host in hosts.HOSTS.items() if not host.staging}
+"""The checks have no bucket."""
 
 
 @pytest.fixture
