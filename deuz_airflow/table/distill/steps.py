@@ -65,8 +65,7 @@ class Steps:
             size = first_sample(len(pool)) << progress.rounds
             if not rounds_left or size >= len(pool) or self._lacks_features():
                 return self._nothing_to_learn()
-            step = self._send(self._draw(size))
-            return step._replace(progress=replace(step.progress, is_random=True))
+            return self._send(self._draw(size), is_random=True)
         return self._learn_or_check(ranking, rounds_left, examples)
 
     def _learn_or_check(self, ranking: Ranking, rounds_left: int, examples: int) -> Step:
@@ -90,8 +89,7 @@ class Steps:
             return self._send_all("the classifier was sure of too few")
         drawn = self._random.choice(sample.among, sample.size, replace=False)
         checked = np.sort(pool[np.searchsorted(self._weights[pool].cumsum(), drawn, side="right")])
-        step = self._send(checked)
-        return step._replace(progress=replace(step.progress, checked=pack(checked)))
+        return self._send(checked, checked=pack(checked))
 
     def _room(self, rounds_left: int) -> int:
         """So that no round of a large table brings more examples than can be learned from."""
@@ -141,9 +139,10 @@ class Steps:
     def _draw(self, size: int) -> Indices:
         return np.sort(self._random.permutation(self._pool)[:size])
 
-    def _send(self, rows: Indices) -> Step:
+    def _send(self, rows: Indices, *, is_random: bool = False, checked: bytes = b"") -> Step:
         sent = pack(np.union1d(unpack(self._progress.sent), rows))
-        return Step(replace(self._progress, rounds=self._progress.rounds + 1, sent=sent, is_random=False), rows)
+        rounds = self._progress.rounds + 1
+        return Step(replace(self._progress, rounds=rounds, sent=sent, is_random=is_random, checked=checked), rows)
 
     def _lacks_features(self) -> bool:
         """Two answers can be told apart unless their rows have nothing to go by."""
